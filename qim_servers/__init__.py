@@ -1,0 +1,1 @@
+"""The programs built on qim-store."""

@@ -1,0 +1,1 @@
+"""Ids, routing, records, codecs, limits, errors and the rules over them. No I/O."""

@@ -1,0 +1,62 @@
+"""Every constant and limit. Those from the Q-IM specification keep their names."""
+
+from typing import Final
+
+KIB: Final = 1 << 10
+MIB: Final = 1 << 20
+SECOND_MS: Final = 1_000
+DAY_MS: Final = 86_400_000
+
+# Routing. Stored data depends on all of these.
+VIRTUAL_BUCKET_COUNT: Final = 65_536
+COMMIT_BUCKET_COUNT: Final = 256
+LANE_COUNT: Final = 64
+ALL_LANES: Final = (1 << LANE_COUNT) - 1
+MAILBOX_SHARD_COUNT_DEFAULT: Final = 64
+MAILBOX_SHARD_COUNT_MAX: Final = 1_024
+
+# Sequences and watermarks.
+ID_LIMIT: Final = 1 << 63
+CONVERSATION_SEQ_LIMIT: Final = 1 << 53
+LOG_OFFSET_BITS: Final = 48
+LOG_OFFSET_MAX: Final = (1 << LOG_OFFSET_BITS) - 1
+SHARD_EPOCH_MAX: Final = 0x7FFF
+PACKED_WATERMARK_LANE_BYTES: Final = 19
+
+# Message ids.
+HLC_EPOCH_MILLIS: Final = 1_577_836_800_000
+HLC_WINDOW_MS: Final = 60_000
+HLC_RENEW_AHEAD_MS: Final = 20_000
+CLOCK_REGRESSION_REJECT_MS: Final = 5_000
+
+# Retention.
+CLIENT_DEDUP_TTL_SECONDS: Final = 7_200
+MAILBOX_RETENTION_DAYS: Final = 30
+MAX_MAILBOX_ENTRIES_PER_USER: Final = 50_000
+MAILBOX_MAX_ENTRIES_LIMIT: Final = 10_000_000
+DISPATCH_PROGRESS_RETENTION_MILLIS: Final = 7 * DAY_MS
+DISPATCH_PROGRESS_RETENTION_MIN_MILLIS: Final = 60 * SECOND_MS
+RETENTION_MAX_DAYS: Final = 365_000
+
+# What one call may bring.
+BODY_MAX_BYTES: Final = MIB
+METADATA_MAX_BYTES: Final = 16 * KIB
+METADATA_MAX_DEPTH: Final = 32
+MENTIONS_MAX: Final = 1_000
+NAME_MAX_BYTES: Final = 200  # a client_message_id, a device or a message type
+GROUP_MAX_MEMBERS: Final = 100_000
+SEND_MANY_MAX: Final = 1_000_000
+PAGE_MAX_ITEMS: Final = 10_000
+PAGE_MAX_BODY_BYTES: Final = 32 * MIB
+MAILBOX_EVENT_GROUP_MAX_BYTES: Final = 8 * KIB
+
+# Unread counts.
+UNREAD_PRECISE_LIMIT: Final = 200
+UNREAD_SCAN_BUDGET: Final = 2_000
+
+# Delivery.
+MEMBERSHIP_BROADCAST_MAX: Final = 1_000
+DEFAULT_FANOUT_BATCH_SIZE: Final = 512
+DISPATCH_INFLIGHT_LIMIT_DEFAULT: Final = 64
+CHUNK_MAX_RECIPIENTS: Final = 512
+LANE_RUN_AHEAD_MAX: Final = 4_096  # dispatches that may be begun past a shard's slowest lane
