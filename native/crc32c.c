@@ -46,8 +46,8 @@ static inline uint32_t skip_stripe(uint32_t state) {
 
 /* The instruction takes three cycles but can start every cycle, so three stripes run at once.
  * A CRC is linear, which lets their states be joined afterwards. */
-__attribute__((target("sse4.2"))) static uint32_t update_sse42(uint32_t state, const uint8_t *data,
-                                                               size_t len) {
+__attribute__((target("sse4.2,crc32")))
+static uint32_t update_sse42(uint32_t state, const uint8_t *data, size_t len) {
     for (; len >= 3 * STRIPE_BYTES; data += 3 * STRIPE_BYTES, len -= 3 * STRIPE_BYTES) {
         uint64_t first = state, second = 0, third = 0;
         for (size_t at = 0; at < STRIPE_BYTES; at += 8) {
