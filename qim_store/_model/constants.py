@@ -57,6 +57,5 @@ UNREAD_SCAN_BUDGET: Final = 2_000
 # Delivery.
 MEMBERSHIP_BROADCAST_MAX: Final = 1_000
 DEFAULT_FANOUT_BATCH_SIZE: Final = 512
-DISPATCH_INFLIGHT_LIMIT_DEFAULT: Final = 64
 CHUNK_MAX_RECIPIENTS: Final = 512
 LANE_RUN_AHEAD_MAX: Final = 4_096  # dispatches that may be begun past a shard's slowest lane

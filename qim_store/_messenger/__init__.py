@@ -1,0 +1,1 @@
+"""The object that `open` returns, and its blocking twin."""

@@ -1,0 +1,164 @@
+"""The messenger without `await`: the same calls, run on an event loop in a thread of its own."""
+
+import asyncio
+import concurrent.futures
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+from qim_store._messenger import opening
+from qim_store._messenger.messenger import Messenger
+from qim_store._messenger.options import Options
+from qim_store._model.constants import SEND_MANY_MAX
+from qim_store._model.errors import StoreClosed, StoreLocked
+from qim_store._model.results import SyncPage
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _LoopThread:
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._loop = asyncio.new_event_loop()
+        self._lock = threading.Lock()  # no call may slip in after the loop was told to stop
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="qim-store", daemon=True)
+        self._thread.start()
+
+    def call(self, function: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        if os.getpid() != self._pid:
+            raise StoreLocked(
+                f"this store was opened by process {self._pid}, before a fork; "
+                "open it after forking, in one process"
+            )
+        with self._lock:
+            if self._stopping:
+                raise StoreClosed("this store was closed; open it again")
+            future = asyncio.run_coroutine_threadsafe(function(), self._loop)
+        try:
+            return future.result()
+        except concurrent.futures.CancelledError:
+            raise StoreClosed("the store was closed during this call") from None
+        except BaseException:
+            future.cancel()  # after Ctrl-C, don't leave a long poll running
+            raise
+
+    def stop(self, messenger: Messenger | None) -> None:
+        if os.getpid() != self._pid:
+            return
+        closed = None
+        with self._lock:
+            if not self._stopping:
+                self._stopping = True
+                closed = asyncio.run_coroutine_threadsafe(self._close(messenger), self._loop)
+                closed.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._loop.stop))
+        # The collector can call this on the loop's own thread, which must not wait for itself.
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+            if closed is not None:
+                closed.result()
+
+    async def _close(self, messenger: Messenger | None) -> None:
+        try:
+            if messenger is not None:
+                await messenger.close()
+        finally:
+            if calls := asyncio.all_tasks() - {asyncio.current_task()}:
+                _, late = await asyncio.wait(calls, timeout=1)
+                for task in late:
+                    task.cancel()
+                await asyncio.gather(*late, return_exceptions=True)
+
+    def _run(self) -> None:
+        try:
+            self._loop.run_forever()
+        finally:
+            self._loop.close()
+
+
+def _evaluated(value: Any) -> Any:
+    """Lazy iterables run in the caller's thread: they may block, or use its database connection."""
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | bytearray | Mapping):
+        return value if isinstance(value, list | tuple) else list(islice(value, SEND_MANY_MAX + 1))
+    return value
+
+
+def _blocking(
+    method: Callable[Concatenate[Messenger, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["BlockingMessenger", P], T]:
+    @functools.wraps(method)
+    def call(self: "BlockingMessenger", /, *args: Any, **kwargs: Any) -> T:
+        args = tuple(map(_evaluated, args))
+        kwargs = {name: _evaluated(value) for name, value in kwargs.items()}
+        return self._thread.call(lambda: method(self._messenger, *args, **kwargs))
+
+    return call
+
+
+class BlockingMessenger:
+    """Every method of `Messenger`, blocking, and safe to call from any number of threads."""
+
+    def __init__(
+        self, messenger: Messenger, thread: _LoopThread, parent: "BlockingMessenger | None" = None
+    ) -> None:
+        self._messenger = messenger
+        self._thread = thread
+        self._parent = parent  # keeps the store open while a tenant's view is in use
+
+    send = _blocking(Messenger.send)
+    send_many = _blocking(Messenger.send_many)
+    edit = _blocking(Messenger.edit)
+    recall = _blocking(Messenger.recall)
+    settle = _blocking(Messenger.settle)
+    sync = _blocking(Messenger.sync)
+    history = _blocking(Messenger.history)
+    conversations = _blocking(Messenger.conversations)
+    unread = _blocking(Messenger.unread)
+    mark_read = _blocking(Messenger.mark_read)
+    create_group = _blocking(Messenger.create_group)
+    add_members = _blocking(Messenger.add_members)
+    remove_members = _blocking(Messenger.remove_members)
+    members = _blocking(Messenger.members)
+
+    def tenant(self, tenant_id: int) -> "BlockingMessenger":
+        """The same store, scoped to another tenant. Closing either closes both."""
+        return BlockingMessenger(self._messenger.tenant(tenant_id), self._thread, self)
+
+    def listen(
+        self, user: int, cursor: str | None = None, *, device: str = "default"
+    ) -> Iterator[SyncPage]:
+        """Pages of events as they come, never an empty one. Closing raises StoreClosed."""
+        while True:
+            page = self._thread.call(
+                functools.partial(self._messenger._next_page, user, cursor, device)
+            )
+            cursor = page.cursor
+            yield page
+
+    def close(self) -> None:
+        """Finish the writes under way and release the store."""
+        self._thread.stop(self._messenger)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def open_blocking(url: str, **options: Unpack[Options]) -> BlockingMessenger:
+    """Like `open`, for code without an event loop. It closes itself when dropped, or at exit."""
+    thread = _LoopThread()
+    try:
+        messenger = thread.call(lambda: opening.open(url, **options))
+    except BaseException:
+        thread.stop(None)
+        raise
+    handle = BlockingMessenger(messenger, thread)
+    weakref.finalize(handle, thread.stop, messenger)
+    return handle

@@ -1,0 +1,128 @@
+"""A user's conversation list, put together from conversation heads at read time."""
+
+import asyncio
+import heapq
+
+from qim_store._messenger import messages
+from qim_store._messenger.core import Core
+from qim_store._model import cursors, ids, views, visibility
+from qim_store._model.constants import ID_LIMIT, LOG_OFFSET_MAX
+from qim_store._model.errors import CorruptEntry
+from qim_store._model.records import MessageRecord
+from qim_store._model.results import ConversationItem, ConversationKind, ConversationPage
+from qim_store._model.visibility import Access
+from qim_store.contracts import Head, MailboxRangeQuery, Transition
+
+_STEP = 2_048
+_ACTIVITY_BYTES = 16
+_PLACE_BYTES = _ACTIVITY_BYTES + 24
+
+# An entry sorts by its place: the conversation's activity, then its key.
+_Entry = tuple[bytes, Head, tuple[Transition, ...]]
+
+
+async def conversations(
+    core: Core, tenant: int, user: int, device: str, limit: int, page_token: str | None
+) -> ConversationPage:
+    scope = cursors.conversations_scope(tenant, user, device.encode())
+    if page_token is None:
+        below, cursor = None, await _starting_cursor(core, tenant, user, device)
+    else:
+        content = core.signer.unseal("page_token", scope, page_token)
+        below, cursor = content[:_PLACE_BYTES], content[_PLACE_BYTES:].decode()
+    newest = await _newest(core, tenant, user, below, limit + 1)
+    accesses = [
+        visibility.access(user, place[_ACTIVITY_BYTES:], head, transitions)
+        for place, head, transitions in newest[:limit]
+    ]
+    items = await _items(core, user, accesses)
+    token = None
+    if len(items) < len(newest):
+        token = core.signer.seal(scope, newest[len(items) - 1][0] + cursor.encode())
+    return ConversationPage(items, token, cursor)
+
+
+async def _starting_cursor(core: Core, tenant: int, user: int, device: str) -> str:
+    """Taken before the list is read, and no later than the projection, so nothing is missed."""
+    mailboxes = core.stores.mailboxes
+    shard = mailboxes.shard_of(tenant, user)
+    core.pipeline.check_stages("fanout", f"sessions/{shard}")
+    page = await mailboxes.range_scan(MailboxRangeQuery(tenant, user, ID_LIMIT - 1, 1))
+    position = page.covered_through_seq
+    _, offset = ids.split_mailbox_seq(position)
+    if position and offset != LOG_OFFSET_MAX:
+        position -= max(0, offset + 1 - await core.stores.sessions.checkpoint(shard))
+    return await core.pipeline.materializer.cursor_at(tenant, user, device, position)
+
+
+async def _newest(
+    core: Core, tenant: int, user: int, below: bytes | None, count: int
+) -> list[_Entry]:
+    store = core.stores.messages
+    best: list[_Entry] = []
+    after = None
+    while True:
+        keys = await core.stores.sessions.conversations(tenant, user, after, _STEP)
+        heads = await store.heads(keys)
+        groups = [(key, user) for key in keys if ids.is_group(key)]
+        memberships = iter(await store.transitions(groups))
+        for key, head in zip(keys, heads, strict=True):
+            if head is None:
+                raise CorruptEntry(f"{ids.conversation_id(key)} is missing from the message store")
+            activity = head.activity
+            transitions: tuple[Transition, ...] = ()
+            if head.membership_version:
+                transitions = tuple(next(memberships))
+                activity = visibility.access(user, key, head, transitions).activity
+            place = activity + key
+            if below is None or place < below:
+                best.append((place, head, transitions))
+        best = heapq.nlargest(count, best)
+        if len(keys) < _STEP:
+            return best
+        after = keys[-1]
+        await asyncio.sleep(0)
+
+
+async def _items(core: Core, user: int, accesses: list[Access]) -> list[ConversationItem]:
+    store, now_ms = core.stores.messages, core.now_ms()
+    read_seqs = await core.stores.sessions.read_positions(
+        [(a.conversation, user) for a in accesses]
+    )
+    previews = await messages.with_bodies(store, await _last_messages(core, accesses, now_ms))
+    items = []
+    for access, read_seq, preview in zip(accesses, read_seqs, previews, strict=False):
+        key = access.conversation
+        name, is_group = ids.conversation_id(key), ids.is_group(key)
+        pair = ids.participants(key)
+        items.append(
+            ConversationItem(
+                conversation_id=name,
+                kind=ConversationKind.GROUP if is_group else ConversationKind.DIRECT,
+                peer=None if is_group else pair[-1] if pair[0] == user else pair[0],
+                group_id=ids.group_id_of(key) if is_group else None,
+                last_message=None if preview is None else views.message(preview, user, name),
+                unread=await messages.unread(store, user, access, read_seq, now_ms),
+                read_seq=read_seq,
+            )
+        )
+        if len(items) % 16 == 0:
+            await asyncio.sleep(0)
+    return items
+
+
+async def _last_messages(
+    core: Core, accesses: list[Access], now_ms: int
+) -> list[MessageRecord | None]:
+    store = core.stores.messages
+    found = list(await store.get([(a.conversation, a.newest_seq()) for a in accesses]))
+    for index, (access, record) in enumerate(zip(accesses, found, strict=True)):
+        if (
+            record is None
+            or not access.sees(record.seq)
+            or visibility.has_expired(record.expires_ms, now_ms)
+        ):
+            spans = visibility.clip(access.visible, 0, access.newest_seq() + 1)
+            earlier = await messages.Walk(store, access.conversation, spans, now_ms).take(1)
+            found[index] = earlier[0] if earlier else None
+    return found

@@ -1,0 +1,76 @@
+"""What all of a handle's tenant views share: its stores, stages and life cycle."""
+
+import asyncio
+import os
+from contextlib import AsyncExitStack
+from itertools import count
+
+from qim_store._messenger.backends import backends_of
+from qim_store._messenger.options import Settings
+from qim_store._model.cursors import SECRET_BYTES, Signer
+from qim_store._model.errors import ConfigError, StoreClosed
+from qim_store._model.results import Durability
+from qim_store._pipeline.pipeline import Pipeline
+from qim_store._pipeline.stores import Stores
+
+
+class Core:
+    def __init__(
+        self, stores: Stores, settings: Settings, secret: bytes, cleanup: AsyncExitStack
+    ) -> None:
+        self.stores = stores
+        self.now_ms = settings.backend.now_ms
+        self.signer = Signer(secret)
+        self.pipeline = Pipeline(
+            stores,
+            secret=secret,
+            now_ms=self.now_ms,
+            dedup_window_ms=settings.dedup_window_ms,
+            mailbox_retention_ms=settings.backend.mailbox_retention_ms,
+        )
+        self._backends = backends_of(stores)
+        offered = {backend.durability for backend in self._backends}
+        self.durability = next(level for level in Durability if level in offered)
+        self._cleanup = cleanup
+        self._loop = asyncio.get_running_loop()
+        self._pid = os.getpid()
+        self._closing: asyncio.Task[None] | None = None
+        self._key_prefix, self._key_numbers = os.urandom(8).hex(), count()
+
+    @classmethod
+    async def start(cls, stores: Stores, settings: Settings, cleanup: AsyncExitStack) -> "Core":
+        """On success the core owns what `cleanup` held."""
+        secret = await stores.registry.fix_fact("secret", os.urandom(SECRET_BYTES))
+        core = cls(stores, settings, secret, cleanup.pop_all())
+        try:
+            if settings.workers:
+                await core.pipeline.start_workers()
+        except BaseException:
+            await core.close()
+            raise
+        return core
+
+    def new_client_message_id(self) -> str:
+        return f"{self._key_prefix}{next(self._key_numbers):x}"
+
+    def check_usable(self) -> None:
+        if self._closing is not None:
+            raise StoreClosed("this store was closed; open it again")
+        for backend in self._backends:
+            backend.check_open()
+        if asyncio.get_running_loop() is not self._loop:
+            raise ConfigError(
+                "this handle belongs to the event loop that opened it; use open_blocking() "
+                "to share one across threads or loops"
+            )
+
+    async def close(self) -> None:
+        if os.getpid() != self._pid:
+            return  # the stores are the parent's
+        if self._closing is None:
+            self._closing = asyncio.create_task(self._close())
+        await asyncio.shield(self._closing)  # a cancelled caller must not leave the lock held
+
+    async def _close(self) -> None:
+        async with self._cleanup:
+            await self.pipeline.close()

@@ -1,0 +1,137 @@
+"""Reading a conversation's messages on behalf of one user."""
+
+from collections.abc import Sequence
+
+from qim_store._model import ids, views, visibility
+from qim_store._model.constants import (
+    CONVERSATION_SEQ_LIMIT,
+    PAGE_MAX_BODY_BYTES,
+    UNREAD_PRECISE_LIMIT,
+    UNREAD_SCAN_BUDGET,
+)
+from qim_store._model.records import MessageRecord
+from qim_store._model.results import HistoryPage, Unread
+from qim_store._model.visibility import Access, Span
+from qim_store.contracts import MessageStore
+
+_EXPIRED_SKIPS_MAX = 100_000
+_SKIP_STEP = 1_024
+
+
+class Walk:
+    """Steps through the unexpired messages in some spans, skipping a bounded number of others."""
+
+    def __init__(
+        self,
+        store: MessageStore,
+        conversation: bytes,
+        spans: Sequence[Span],
+        now_ms: int,
+        *,
+        newest_first: bool = True,
+        skips_max: int = _EXPIRED_SKIPS_MAX,
+    ) -> None:
+        self._store = store
+        self._conversation = conversation
+        self._spans = list(spans if newest_first else reversed(spans))  # the next one is last
+        self._now_ms = now_ms
+        self._newest_first = newest_first
+        self._skips_left = skips_max
+        self._found: list[MessageRecord] = []
+        self.position = 0  # the last sequence looked at
+
+    @property
+    def gave_up(self) -> bool:
+        return self._skips_left < 0 and bool(self._spans)
+
+    async def take(self, count: int) -> list[MessageRecord]:
+        """Fewer than `count` means the end, unless `gave_up`."""
+        step = count - len(self._found)
+        while len(self._found) < count and self._spans and self._skips_left >= 0:
+            after, before = self._spans.pop()
+            rows = await self._store.scan(
+                self._conversation, after, before, step, newest_first=self._newest_first
+            )
+            if rows:
+                self.position = rows[-1].seq
+            if len(rows) == step:
+                rest = (after, self.position) if self._newest_first else (self.position, before)
+                self._spans += visibility.clip([rest], after, before)
+            live = [row for row in rows if not visibility.has_expired(row.expires_ms, self._now_ms)]
+            self._found += live
+            if len(live) < len(rows):
+                self._skips_left -= len(rows) - len(live)
+                step = max(step, min(2 * step, _SKIP_STEP))
+        taken, self._found = self._found[:count], self._found[count:]
+        return taken
+
+
+async def access_of(store: MessageStore, user: int, conversation: bytes) -> Access:
+    # The head is read first, and bounds every scan: no message beyond the transitions is seen.
+    (head,) = await store.heads([conversation])
+    is_group = ids.is_group(conversation)
+    transitions = (await store.transitions([(conversation, user)]))[0] if is_group else ()
+    return visibility.access(user, conversation, head, transitions)
+
+
+async def with_bodies(
+    store: MessageStore, records: Sequence[MessageRecord | None]
+) -> list[MessageRecord | None]:
+    """Whole records for as many as fit in a page, one at least. None for one that has expired."""
+    whole: list[MessageRecord | None] = []
+    partial: dict[int, MessageRecord] = {}
+    size = 0
+    for record in records:
+        if record is not None:
+            size += record.body_size
+            if size > PAGE_MAX_BODY_BYTES:
+                break
+            if record.body is None:
+                partial[len(whole)] = record
+        whole.append(record)
+    if partial:
+        refs = [(record.conversation, record.seq) for record in partial.values()]
+        fetched = await store.get(refs, bodies=True)
+        for (index, record), full in zip(partial.items(), fetched, strict=True):
+            if full is None and not record.expires_ms:
+                raise views.missing_message(record.conversation, record.seq)
+            whole[index] = full
+    return whole
+
+
+async def history(
+    store: MessageStore,
+    user: int,
+    access: Access,
+    *,
+    before: int | None,
+    after: int | None,
+    limit: int,
+    now_ms: int,
+) -> HistoryPage:
+    end = min(CONVERSATION_SEQ_LIMIT if before is None else before, access.newest_seq() + 1)
+    spans = visibility.clip(access.visible, after or 0, end)
+    walk = Walk(store, access.conversation, spans, now_ms, newest_first=after is None)
+    found = await walk.take(limit + 1)  # one more tells whether the page is the last
+    page = await with_bodies(store, found[:limit])
+    next_seq = None
+    if len(page) < len(found):
+        next_seq = found[len(page) - 1].seq
+    elif walk.gave_up:
+        next_seq = walk.position
+    name = ids.conversation_id(access.conversation)
+    messages = [views.message(record, user, name) for record in page if record is not None]
+    return HistoryPage(messages[::-1] if after is None else messages, next_seq)
+
+
+async def unread(
+    store: MessageStore, user: int, access: Access, read_seq: int, now_ms: int
+) -> Unread:
+    counter = visibility.UnreadCounter(user)
+    spans = access.unread_spans(read_seq)
+    walk = Walk(store, access.conversation, spans, now_ms, skips_max=UNREAD_SCAN_BUDGET)
+    step = UNREAD_PRECISE_LIMIT + 1
+    while True:
+        records = await walk.take(step)
+        if not counter.add(records) or len(records) < step:
+            return counter.result(finished=not walk.gave_up)

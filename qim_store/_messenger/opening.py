@@ -1,0 +1,77 @@
+"""The `open` functions."""
+
+from collections.abc import Coroutine, Generator
+from contextlib import AsyncExitStack
+from typing import Any, Protocol, TypeVar, Unpack
+
+from qim_store._messenger.backends import open_backend, open_stores, store_of
+from qim_store._messenger.core import Core
+from qim_store._messenger.messenger import Messenger
+from qim_store._messenger.options import Options, StoreOptions, settings, store_settings
+from qim_store.contracts import MailboxStore, MessageStore, Store
+
+
+class _Closable(Protocol):
+    async def close(self) -> None: ...
+
+
+T = TypeVar("T", bound=_Closable)
+S = TypeVar("S", bound=Store)
+
+
+class Opening(Coroutine[Any, Any, T]):
+    """A coroutine that also works with `async with`, which closes what it opened."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, T]) -> None:
+        self._coroutine = coroutine
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._coroutine.__await__()
+
+    def send(self, value: Any, /) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
+
+    async def __aenter__(self) -> T:
+        self._opened = await self._coroutine
+        return self._opened
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._opened.close()
+
+
+def open(url: str, **options: Unpack[Options]) -> Opening[Messenger]:
+    """Open a chat store, creating it if need be: `lsm://PATH` or `memory://`."""
+    return Opening(_open(url, options))
+
+
+def open_mailbox_store(url: str, **options: Unpack[StoreOptions]) -> Opening[MailboxStore]:
+    """Open the mailboxes alone, with no pipeline running on them."""
+    return Opening(_open_store(MailboxStore, url, options))
+
+
+def open_message_store(url: str, **options: Unpack[StoreOptions]) -> Opening[MessageStore]:
+    """Open the messages and groups alone, with no pipeline running on them."""
+    return Opening(_open_store(MessageStore, url, options))
+
+
+async def _open(url: str, options: Options) -> Messenger:
+    checked = settings(url, options)
+    async with AsyncExitStack() as cleanup:
+        stores = await open_stores(checked, cleanup)
+        return Messenger(await Core.start(stores, checked, cleanup))
+
+
+async def _open_store(contract: type[S], url: str, options: StoreOptions) -> S:
+    checked = store_settings(url, options)
+    backend = await open_backend(checked.url, checked.backend)
+    try:
+        return store_of(backend, contract)
+    except BaseException:
+        await backend.close()
+        raise

@@ -1,0 +1,103 @@
+"""The options of `open`, checked before anything is opened."""
+
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import TypedDict, cast
+
+from msgspec import Struct
+
+from qim_store._model import checks
+from qim_store._model.constants import (
+    CLIENT_DEDUP_TTL_SECONDS,
+    MAILBOX_MAX_ENTRIES_LIMIT,
+    MAILBOX_RETENTION_DAYS,
+    MAILBOX_SHARD_COUNT_MAX,
+    MAX_MAILBOX_ENTRIES_PER_USER,
+)
+from qim_store._model.errors import ConfigError, InvalidArgument
+from qim_store.contracts import BackendOptions, StoreUrl
+
+
+class StoreOptions(TypedDict, total=False):
+    shards: int | None
+    mailbox_retention: timedelta | None
+    mailbox_max_entries: int
+    clock: Callable[[], float] | None
+
+
+class Options(StoreOptions, total=False):
+    log: str | None
+    messages: str | None
+    archive: str | None
+    ids: type
+    workers: bool
+    dedup_window: timedelta
+
+
+class Settings(Struct, frozen=True):
+    url: StoreUrl
+    log_url: StoreUrl | None
+    messages_url: StoreUrl | None
+    backend: BackendOptions
+    workers: bool
+    dedup_window_ms: int
+
+
+def settings(url: object, options: Options) -> Settings:
+    _refuse_unknown(options, Options.__optional_keys__)
+    if options.get("ids", int) is not int:
+        raise ConfigError("ids must be int, the only kind of id that this version stores")
+    if options.get("archive") is not None:
+        raise ConfigError("no installed backend can serve as an archive; leave archive= out")
+    log, messages = options.get("log"), options.get("messages")
+    window = options.get("dedup_window", timedelta(seconds=CLIENT_DEDUP_TTL_SECONDS))
+    try:
+        return Settings(
+            StoreUrl.parse(url),
+            None if log is None else StoreUrl.parse(log),
+            None if messages is None else StoreUrl.parse(messages),
+            _backend_options(options),
+            checks.flag("workers", options.get("workers", True)),
+            checks.duration_ms("dedup_window", window),
+        )
+    except InvalidArgument as error:
+        raise ConfigError(str(error)) from None
+
+
+def store_settings(url: object, options: StoreOptions) -> Settings:
+    _refuse_unknown(options, StoreOptions.__optional_keys__)
+    return settings(url, cast(Options, options))
+
+
+def _refuse_unknown(options: StoreOptions, known: frozenset[str]) -> None:
+    for name in options:
+        if name not in known:
+            names = ", ".join(sorted(known))
+            raise ConfigError(f"there is no option {name!r}; the options are {names}")
+
+
+def _backend_options(options: StoreOptions) -> BackendOptions:
+    shards = options.get("shards")
+    if shards is not None:
+        checks.integer("shards", shards, 1, MAILBOX_SHARD_COUNT_MAX)
+        if shards & (shards - 1):
+            raise InvalidArgument(f"shards must be a power of two, not {shards}")
+    clock = options.get("clock")
+    if clock is None:
+        clock = time.time
+    if not callable(clock):
+        raise checks.wrong_type("clock", "a function that returns Unix seconds", clock)
+    checks.seconds("what clock() returns", clock())
+    retention = options.get("mailbox_retention", timedelta(days=MAILBOX_RETENTION_DAYS))
+    cap = options.get("mailbox_max_entries", MAX_MAILBOX_ENTRIES_PER_USER)
+    return BackendOptions(
+        shards=shards,
+        now_ms=lambda: round(clock() * 1000),
+        mailbox_retention_ms=(
+            None if retention is None else checks.duration_ms("mailbox_retention", retention)
+        ),
+        mailbox_max_entries=checks.integer(
+            "mailbox_max_entries", cap, 1, MAILBOX_MAX_ENTRIES_LIMIT
+        ),
+    )

@@ -1,0 +1,65 @@
+"""Turns a mailbox's entries into events, waiting for some if asked to."""
+
+import time
+
+from qim_store._messenger.core import Core
+from qim_store._messenger.messages import with_bodies
+from qim_store._model import views
+from qim_store._model.errors import LaneNotReady
+from qim_store._model.records import EVENTS
+from qim_store._model.results import SyncPage
+from qim_store._pipeline.materializer import MailboxPullRequest
+from qim_store._pipeline.signals import wait_for_event
+from qim_store.contracts import MailboxPage
+
+_POLL_S = 0.25  # when nothing in this process will say that there is news
+_RECHECK_S = 30.0  # when something will, unless the shard changes hands
+
+
+async def sync(core: Core, request: MailboxPullRequest, wait_s: float) -> SyncPage:
+    tenant, user = request.tenant_id, request.user_id
+    page = await (_long_poll(core, request, wait_s) if wait_s else _pull(core, request))
+    entries = EVENTS.many([entry.payload for entry in page.entries])
+    refs = [(e.conversation, e.seq) for e in entries if e.kind in views.MESSAGE_KINDS]
+    messages = core.stores.messages
+    found = iter(await messages.get(refs) if refs else ())
+    aligned = [next(found) if entry.kind in views.MESSAGE_KINDS else None for entry in entries]
+    records = await with_bodies(messages, aligned)
+    now_ms = core.now_ms()
+    events = [
+        views.event(entry, record, user, now_ms)
+        for entry, record in zip(entries, records, strict=False)
+    ]
+    position, has_more = page.covered_through_seq, page.has_more
+    if len(events) < len(entries):
+        position, has_more = page.entries[len(events) - 1].mailbox_seq, True
+    cursor = await core.pipeline.materializer.cursor_at(tenant, user, request.device, position)
+    return SyncPage(events, cursor, has_more)
+
+
+async def _pull(core: Core, request: MailboxPullRequest) -> MailboxPage:
+    page = await core.pipeline.materializer.pull_mailbox(request)
+    if not page.entries:
+        shard = core.stores.mailboxes.shard_of(request.tenant_id, request.user_id)
+        core.pipeline.check_stages("fanout", f"mailbox/{shard}")
+    return page
+
+
+async def _long_poll(core: Core, request: MailboxPullRequest, wait_s: float) -> MailboxPage:
+    deadline = time.monotonic() + wait_s
+    shard = core.stores.mailboxes.shard_of(request.tenant_id, request.user_id)
+    # Watching starts before the first look, so that nothing can arrive between the two.
+    with core.pipeline.watchers.watch(request.tenant_id, request.user_id) as woken:
+        while True:
+            woken.clear()
+            pause_s = _RECHECK_S if core.pipeline.delivers(shard) else _POLL_S
+            try:
+                page = await _pull(core, request)
+                if page.entries or time.monotonic() >= deadline:
+                    return page
+            except LaneNotReady:
+                if time.monotonic() >= deadline:
+                    raise
+                pause_s = _POLL_S
+            await wait_for_event(woken, min(pause_s, deadline - time.monotonic()))
+            core.check_usable()

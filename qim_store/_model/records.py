@@ -1,0 +1,176 @@
+"""What is stored. Each record is a MessagePack array that starts with its format version.
+
+Field order is the format. A field may be added at the end, with a default; any other change
+needs a new version. Times are Unix milliseconds.
+"""
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import Generic, TypeVar
+
+import msgspec
+
+from qim_store._model.errors import CorruptEntry
+
+
+class Record(msgspec.Struct, array_like=True, frozen=True, gc=False, tag=1, tag_field="format"):
+    pass
+
+
+class Kind(IntEnum):
+    MESSAGE = 0
+    EDIT = 1
+    RECALL = 2
+    MEMBERSHIP = 3
+    READ = 4
+
+
+class State(IntEnum):
+    NORMAL = 0
+    RECALLED = 1
+    EDITED = 2
+
+
+class KeyType(IntEnum):
+    """The type that a client_message_id came in, and goes back out in."""
+
+    STR = 0
+    BYTES = 1
+    UUID = 2
+
+
+class MessageRecord(Record, frozen=True):
+    conversation: bytes
+    seq: int
+    message_id: bytes
+    sender: int | None
+    client_key: bytes
+    client_key_type: KeyType
+    type: str
+    created_ms: int
+    expires_ms: int  # 0: never
+    membership_version: int
+    counts_as_unread: bool
+    mentions: tuple[int, ...]
+    reply_to: int | None
+    metadata: bytes | None
+    is_text: bool
+    body_size: int
+    body: bytes | None  # None: the read left it out
+    state: State = State.NORMAL
+    revision: int = 0
+    edited_ms: int = 0
+
+
+class Head(Record, frozen=True):
+    """The newest state of a conversation. Every commit replaces it."""
+
+    version: int = 0  # how many events were committed
+    last_seq: int = 0
+    last_message_seq: int = 0
+    activity: bytes = b""  # the highest message id
+    membership_version: int = 0  # groups only, as are the rest
+    member_count: int = 0
+    shared_history: bool = False
+    origin: bytes = b""  # a digest of the arguments that created it
+
+
+class Claim(Record, frozen=True):
+    """What a sender's key stands for. `seq` is 0 while the key is only reserved."""
+
+    conversation: bytes
+    fingerprint: bytes
+    message_id: bytes
+    seq: int
+    expires_ms: int
+
+
+class Transition(Record, frozen=True):
+    """One user joined or left a group at `seq`."""
+
+    seq: int
+    joined: bool
+    activity: bytes  # a join's event id; for a leave, the group's activity until then
+
+
+class CommitEvent(Record, frozen=True):
+    """An outbox record, and the payload of its mailbox entries. It never holds a body."""
+
+    kind: Kind
+    event_id: bytes
+    conversation: bytes
+    version: int  # the head's version after this event; 0 for a read
+    seq: int  # of the message, the membership change or the read position
+    actor: int | None
+    audience_version: int = 0  # a group's members at this version get it; 0: only `changed`
+    created_ms: int = 0  # these three stand in for a message that has expired
+    expires_ms: int = 0
+    message_id: bytes | None = None  # None: the same as event_id
+    previous_membership_version: int = 0  # these three describe a membership change
+    joined: bool = False
+    changed: bytes | None = b""  # packed users; None in an entry, when too many to list
+
+
+class GroupDispatch(Record, frozen=True):
+    """A dispatch log record: one event, for all its recipients in one shard."""
+
+    dispatch_id: bytes
+    digest: bytes
+    target_shard: int
+    fencing_epoch: int
+    tenant_id: int
+    recipients: bytes  # packed users
+    payload: bytes
+    projected: bool = False  # whether it changes a conversation list or a read position
+
+
+class ClockWindow(Record, frozen=True):
+    end_ms: int = 0  # every id issued so far is earlier
+    wall_ms: int = 0  # the latest that the writer's clock was seen to read
+
+
+R = TypeVar("R", bound=Record)
+
+encode = msgspec.msgpack.Encoder().encode
+
+
+class Codec(Generic[R]):
+    """Decodes one kind of record, and turns every way of failing into CorruptEntry."""
+
+    def __init__(self, kind: type[R]) -> None:
+        self._name = kind.__name__
+        self._decode = msgspec.msgpack.Decoder(kind).decode
+
+    def one(self, data: bytes) -> R:
+        try:
+            return self._decode(data)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise self._unreadable(error) from error
+
+    def many(self, rows: Iterable[bytes]) -> list[R]:
+        try:
+            return list(map(self._decode, rows))
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise self._unreadable(error) from error
+
+    def optional(self, rows: Iterable[bytes | None]) -> list[R | None]:
+        decode = self._decode
+        try:
+            return [None if row is None else decode(row) for row in rows]
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise self._unreadable(error) from error
+
+    def _unreadable(self, error: Exception) -> CorruptEntry:
+        return CorruptEntry(
+            f"a stored {self._name} can't be read ({error}): it is damaged, or a newer "
+            "qim-store wrote it. Upgrade, or restore from a backup."
+        )
+
+
+MESSAGES = Codec(MessageRecord)
+HEADS = Codec(Head)
+CLAIMS = Codec(Claim)
+TRANSITIONS = Codec(Transition)
+EVENTS = Codec(CommitEvent)
+DISPATCHES = Codec(GroupDispatch)
+CLOCK_WINDOWS = Codec(ClockWindow)

@@ -1,0 +1,153 @@
+"""What the messenger returns: immutable objects with named fields."""
+
+from base64 import b64encode
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+from uuid import UUID
+
+from msgspec import Struct
+
+from qim_store._model.ids import ConversationId, MessageId
+
+ClientMessageId = str | bytes | UUID
+
+_JS_SAFE_LIMIT = 1 << 53
+_ID_FIELDS = frozenset(
+    {"sender", "actor", "peer", "group_id", "mentions", "added", "removed", "users"}
+)
+
+
+class Durability(StrEnum):
+    """What an acknowledged write survives. Weakest first."""
+
+    MEMORY = "memory"  # nothing beyond the life of the handle
+    SYNCED = "synced"  # a crash or a power cut
+
+
+class EventKind(StrEnum):
+    MESSAGE = "message"
+    EDIT = "edit"
+    RECALL = "recall"
+    MEMBERSHIP = "membership"
+    READ = "read"
+
+
+class MessageState(StrEnum):
+    NORMAL = "normal"
+    EDITED = "edited"
+    RECALLED = "recalled"
+    EXPIRED = "expired"
+
+
+class ConversationKind(StrEnum):
+    DIRECT = "direct"
+    GROUP = "group"
+
+
+class Result(Struct, frozen=True, gc=False):
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON and safe for JavaScript.
+
+        User and group ids become decimal strings, bytes become base64, and times ISO 8601.
+        """
+        return {
+            name: _plain(getattr(self, name), is_id=name in _ID_FIELDS and type(self) is not Unread)
+            for name in self.__struct_fields__
+        }
+
+
+def _plain(value: object, *, is_id: bool = False) -> object:
+    if isinstance(value, Result):
+        return value.to_dict()
+    if isinstance(value, tuple | list):
+        return [_plain(item, is_id=is_id) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, bytes):
+        return b64encode(value).decode()
+    if isinstance(value, datetime):
+        return value.isoformat(timespec="milliseconds")
+    if isinstance(value, StrEnum | UUID):
+        return str(value)
+    if type(value) is int and (is_id or abs(value) >= _JS_SAFE_LIMIT):
+        return str(value)
+    return value
+
+
+class SendAck(Result, frozen=True):
+    message_id: MessageId
+    conversation_id: ConversationId
+    conversation_seq: int
+    client_message_id: ClientMessageId
+    duplicate: bool
+    durability: Durability
+
+
+class Message(Result, frozen=True):
+    message_id: MessageId
+    conversation_id: ConversationId
+    conversation_seq: int
+    sender: int | None
+    body: bytes
+    text: str | None
+    type: str
+    state: MessageState
+    revision: int
+    mentions: tuple[int, ...]
+    reply_to: int | None
+    metadata: dict[str, Any] | None
+    created_at: datetime
+    edited_at: datetime | None
+    expires_at: datetime | None
+    client_message_id: ClientMessageId | None
+
+
+class Event(Result, frozen=True):
+    id: str
+    kind: EventKind
+    conversation_id: ConversationId
+    actor: int | None
+    message: Message | None = None
+    mentioned: bool = False
+    read_seq: int | None = None
+    added: tuple[int, ...] = ()
+    removed: tuple[int, ...] = ()
+
+
+class SyncPage(Result, frozen=True):
+    events: list[Event]
+    cursor: str
+    has_more: bool
+
+
+class HistoryPage(Result, frozen=True):
+    messages: list[Message]
+    next: int | None
+
+
+class Unread(Result, frozen=True):
+    count: int
+    exact: bool
+    mentions: int
+
+
+class ConversationItem(Result, frozen=True):
+    conversation_id: ConversationId
+    kind: ConversationKind
+    peer: int | None
+    group_id: int | None
+    last_message: Message | None
+    unread: Unread
+    read_seq: int
+
+
+class ConversationPage(Result, frozen=True):
+    items: list[ConversationItem]
+    next: str | None
+    cursor: str
+
+
+class MemberPage(Result, frozen=True):
+    users: list[int]
+    next: str | None

@@ -1,0 +1,70 @@
+"""Store URLs: `scheme://location?option=value`."""
+
+import re
+from collections.abc import Collection, Mapping
+from urllib.parse import parse_qsl
+
+from msgspec import Struct
+
+from qim_store._model.errors import ConfigError
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^?]*)(?:\?(.*))?", re.DOTALL)
+_SIZE = re.compile(r"([0-9]{1,15})(|KiB|MiB|GiB)")
+_UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+
+
+class StoreUrl(Struct, frozen=True):
+    """`location` is still percent-encoded. `str()` and `repr()` leave out any password."""
+
+    scheme: str
+    location: str
+    options: Mapping[str, str]
+
+    @classmethod
+    def parse(cls, url: object) -> "StoreUrl":
+        if not isinstance(url, str):
+            raise ConfigError(
+                f"a store's URL must be a str such as 'lsm://./chat', not {type(url).__name__}"
+            )
+        match = _URL.fullmatch(url)
+        if match is None:
+            raise ConfigError(
+                f"{_redact(url.partition('?')[0] if '@' not in url else url)!r} has no scheme; "
+                "use lsm://PATH for a directory, or memory://"
+            )
+        pairs = parse_qsl(match[3] or "", keep_blank_values=True)
+        if len(dict(pairs)) != len(pairs):
+            raise ConfigError(f"the {match[1]}:// URL gives an option twice")
+        return cls(match[1].lower(), match[2], dict(pairs))
+
+    def __str__(self) -> str:
+        # An unescaped "?" in a password puts the rest of it, and its "@", among the options.
+        if any("@" in name + value for name, value in self.options.items()):
+            return f"{self.scheme}://***"
+        return f"{self.scheme}://{_redact(self.location)}"
+
+    def __repr__(self) -> str:
+        return f"StoreUrl({str(self)!r})"
+
+    def allow_only(self, known: Collection[str]) -> None:
+        for name in self.options:
+            if name not in known:
+                choices = f"it takes {', '.join(sorted(known))}" if known else "it takes none"
+                raise ConfigError(f"{self.scheme}:// has no option {_redact(name)!r}; {choices}")
+
+    def number(self, name: str, default: int, low: int, high: int) -> int:
+        """An option that is a whole number, with KiB, MiB or GiB after it if that helps."""
+        if name not in self.options:
+            return default
+        match = _SIZE.fullmatch(self.options[name])
+        if match is None or not low <= (value := int(match[1]) * _UNITS[match[2]]) <= high:
+            raise ConfigError(
+                f"{name} must be a whole number from {low:,} to {high:,} (KiB, MiB or GiB may "
+                f"follow it), not {self.options[name]!r}"
+            )
+        return value
+
+
+def _redact(text: str) -> str:
+    _, at, host = text.rpartition("@")
+    return f"***@{host.partition('?')[0]}" if at else text

@@ -1,0 +1,96 @@
+"""Stored records as one reader sees them."""
+
+import json
+from datetime import UTC, datetime
+from uuid import UUID
+
+from qim_store._model import ids, users, visibility
+from qim_store._model.errors import CorruptEntry
+from qim_store._model.records import CommitEvent, KeyType, Kind, MessageRecord, State
+from qim_store._model.results import ClientMessageId, Event, EventKind, Message, MessageState
+
+_STATES = {state: MessageState[state.name] for state in State}
+_KINDS = {kind: EventKind[kind.name] for kind in Kind}
+MESSAGE_KINDS = frozenset({Kind.MESSAGE, Kind.EDIT, Kind.RECALL})
+
+
+def message(record: MessageRecord, reader: int, conversation_id: ids.ConversationId) -> Message:
+    body = record.body
+    if body is None:
+        raise missing_message(record.conversation, record.seq)
+    return Message(
+        ids.MessageId(record.message_id.hex()),
+        conversation_id,
+        record.seq,
+        record.sender,
+        body,
+        body.decode() if record.is_text else None,
+        record.type,
+        _STATES[record.state],
+        record.revision,
+        record.mentions,
+        record.reply_to,
+        None if record.metadata is None else json.loads(record.metadata),
+        _time(record.created_ms),
+        _time(record.edited_ms) if record.edited_ms else None,
+        _time(record.expires_ms) if record.expires_ms else None,
+        _client_message_id(record) if reader == record.sender else None,
+    )
+
+
+def event(entry: CommitEvent, record: MessageRecord | None, reader: int, now_ms: int) -> Event:
+    name, kind = entry.event_id.hex(), _KINDS[entry.kind]
+    conversation_id = ids.conversation_id(entry.conversation)
+    if entry.kind is Kind.READ:
+        return Event(name, kind, conversation_id, entry.actor, read_seq=entry.seq)
+    if entry.kind is Kind.MEMBERSHIP:
+        changed = (reader,) if entry.changed is None else tuple(users.unpack(entry.changed))
+        added, removed = (changed, ()) if entry.joined else ((), changed)
+        return Event(name, kind, conversation_id, entry.actor, added=added, removed=removed)
+    if record is None and not entry.expires_ms:
+        raise missing_message(entry.conversation, entry.seq)
+    if record is None or visibility.has_expired(record.expires_ms, now_ms):
+        return Event(name, kind, conversation_id, entry.actor, _expired(entry, conversation_id))
+    mentioned = entry.kind is Kind.MESSAGE and reader in record.mentions
+    shown = message(record, reader, conversation_id)
+    return Event(name, kind, conversation_id, entry.actor, shown, mentioned)
+
+
+def missing_message(conversation: bytes, seq: int) -> CorruptEntry:
+    return CorruptEntry(
+        f"message {seq} of {ids.conversation_id(conversation)} is missing from the message "
+        "store; restore it from a backup"
+    )
+
+
+def _expired(entry: CommitEvent, conversation_id: ids.ConversationId) -> Message:
+    """Built from the entry alone, so it is the same before and after the row is gone."""
+    return Message(
+        message_id=ids.MessageId((entry.message_id or entry.event_id).hex()),
+        conversation_id=conversation_id,
+        conversation_seq=entry.seq,
+        sender=entry.actor,
+        body=b"",
+        text=None,
+        type="",
+        state=MessageState.EXPIRED,
+        revision=0,
+        mentions=(),
+        reply_to=None,
+        metadata=None,
+        created_at=_time(entry.created_ms),
+        edited_at=None,
+        expires_at=_time(entry.expires_ms),
+        client_message_id=None,
+    )
+
+
+def _time(unix_ms: int) -> datetime:
+    return datetime.fromtimestamp(unix_ms / 1000, UTC)
+
+
+def _client_message_id(record: MessageRecord) -> ClientMessageId:
+    if record.client_key_type is KeyType.BYTES:
+        return record.client_key
+    text = record.client_key.decode()
+    return text if record.client_key_type is KeyType.STR else UUID(text)

@@ -1,0 +1,1 @@
+"""The stages between a send and a mailbox, written once against the contracts."""

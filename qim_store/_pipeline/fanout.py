@@ -1,0 +1,60 @@
+"""Turns each outbox event into one dispatch for each shard that it reaches.
+
+A stale owner can only repeat dispatches, in outbox order and under the same ids. So consumers
+need not filter by `fencing_epoch`: it says which owner wrote a record, and no more.
+"""
+
+import asyncio
+
+from qim_store._model import dispatching, users
+from qim_store._model.constants import DEFAULT_FANOUT_BATCH_SIZE, MEMBERSHIP_BROADCAST_MAX, MIB
+from qim_store._model.records import EVENTS, CommitEvent, Kind
+from qim_store._pipeline.rosters import Rosters
+from qim_store._pipeline.signals import Pulse
+from qim_store.contracts import OUTBOX, CommitLog
+
+_STEP_MAX_BYTES = MIB // 2  # of recipients, before other tasks get a turn
+
+
+class Fanout:
+    def __init__(self, log: CommitLog, rosters: Rosters, shards: int, moved: Pulse) -> None:
+        self._log = log
+        self._rosters = rosters
+        self._shards = shards
+        self._moved = moved
+
+    async def run(self, fencing_epoch: int) -> None:
+        offset = (await self._log.bounds(OUTBOX)).checkpoint
+        while True:
+            batch = await self._log.read(OUTBOX, offset, DEFAULT_FANOUT_BATCH_SIZE)
+            step: list[tuple[CommitEvent, bytes, bytes]] = []
+            size = 0
+            events = EVENTS.many(batch.records)
+            for event, record, at in zip(events, batch.records, batch.offsets, strict=True):
+                recipients = await self._audience(event)
+                step.append((event, record, recipients))
+                size += len(recipients)
+                if size >= _STEP_MAX_BYTES or at == batch.offsets[-1]:
+                    offset = at + 1
+                    await self._dispatch(step, fencing_epoch, offset)
+                    step, size = [], 0
+
+    async def _audience(self, event: CommitEvent) -> bytes:
+        if event.kind is Kind.MEMBERSHIP:
+            self._rosters.learn(event)
+        members = b""
+        if event.audience_version:
+            members = await self._rosters.at(event.conversation, event.audience_version)
+            if users.count(members) > MEMBERSHIP_BROADCAST_MAX:
+                # Let the sender's acknowledgement go first, in a sync of its own.
+                await self._log.barrier()
+        return dispatching.audience(event, members)
+
+    async def _dispatch(
+        self, step: list[tuple[CommitEvent, bytes, bytes]], fencing_epoch: int, offset: int
+    ) -> None:
+        await self._log.append(dispatching.dispatches(step, self._shards, fencing_epoch))
+        # Only now: a position saved first would skip these events after a crash.
+        await self._log.save_checkpoint(OUTBOX, offset)
+        self._moved.fire()
+        await asyncio.sleep(0)

@@ -1,0 +1,183 @@
+"""Wires the stages together for one handle."""
+
+import asyncio
+import copy
+import os
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from qim_store._model.errors import QimError, ReadinessFailed, StoreClosed, Unavailable
+from qim_store._model.records import GroupDispatch
+from qim_store._pipeline.batcher import Batcher
+from qim_store._pipeline.committer import Committer
+from qim_store._pipeline.fanout import Fanout
+from qim_store._pipeline.id_source import IdSource
+from qim_store._pipeline.materializer import MailboxMaterializer, replay_from
+from qim_store._pipeline.projection import SessionProjection
+from qim_store._pipeline.read_marker import ReadMarker
+from qim_store._pipeline.retention import Retention
+from qim_store._pipeline.rosters import Rosters
+from qim_store._pipeline.shard_worker import ShardWorker
+from qim_store._pipeline.signals import MailboxWatchers, Pulse
+from qim_store._pipeline.stores import Stores
+from qim_store._pipeline.supervisor import Job, Supervisor
+from qim_store.contracts import OUTBOX, Lease
+
+HOUSEKEEPING_EVERY_S = 1.0
+CATCH_UP_AT_OPEN_S = 5.0
+FINISH_AT_CLOSE_S = 30.0
+_DRAIN_TIMEOUT_S = 10.0
+_POLL_S = 0.05  # for stages that another process runs
+
+
+class Pipeline:
+    def __init__(
+        self,
+        stores: Stores,
+        *,
+        secret: bytes,
+        now_ms: Callable[[], int],
+        dedup_window_ms: int,
+        mailbox_retention_ms: int | None,
+    ) -> None:
+        owner = os.urandom(16)
+        self._stores = stores
+        self._shards = range(stores.mailboxes.shards)
+        self._moved = Pulse()
+        self._ready: set[int] = set()
+        self._closed = False
+        self._has_workers = False
+        self._ids = IdSource(stores.registry, owner, now_ms)
+        self._retention = Retention(stores, now_ms, mailbox_retention_ms)
+        self.rosters = Rosters(stores.messages)
+        self.watchers = MailboxWatchers()
+        self.materializer = MailboxMaterializer(stores.mailboxes, stores.log, secret=secret)
+        self._committer = Committer(
+            stores.messages, stores.log, self._ids, self.rosters, dedup_window_ms
+        )
+        self.commands = Batcher(self._committer.commit)
+        self.reads = Batcher(ReadMarker(stores.sessions, stores.log, self._ids).mark)
+        self._supervisor = Supervisor(stores.registry, owner, self._jobs(), self._wake_everyone)
+
+    async def start_workers(self) -> None:
+        """Returns once the shards that it got have replayed, or have had fair time to."""
+        # Checked before fanout can append, which would hide that the log was rolled back.
+        for shard in self._shards:
+            marks = await self._stores.mailboxes.lane_watermarks(shard)
+            newest = max(marks, key=lambda mark: replay_from([mark]))
+            (await self._stores.log.bounds(shard)).check(shard, replay_from([newest]))
+        with suppress(Unavailable):  # housekeeping tries again
+            await self._committer.recover()
+        self._has_workers = True
+        await self._supervisor.start()
+        own = {shard for shard in self._shards if self.delivers(shard)}
+        with suppress(TimeoutError):
+            async with asyncio.timeout(CATCH_UP_AT_OPEN_S):
+                while not own <= self._ready and not self._supervisor.stopped:
+                    await self._moved.after(self._moved.count, _POLL_S)
+
+    async def close(self) -> None:
+        self._closed = True
+        self._wake_everyone()
+        await self.commands.close(FINISH_AT_CLOSE_S)
+        await self.reads.close(FINISH_AT_CLOSE_S)
+        await self._supervisor.stop()
+        with suppress(QimError):  # the next writer then starts past the whole window
+            await self._ids.close()
+
+    def delivers(self, shard: int) -> bool:
+        """Whether this handle will hear of the shard's new entries without asking."""
+        return self._supervisor.runs(f"mailbox/{shard}")
+
+    def check_stages(self, *names: str) -> None:
+        """Raise if a stage has stopped for good, so that silence doesn't pass for no news."""
+        for name in names:
+            if (cause := self._supervisor.stopped.get(name)) is not None:
+                if isinstance(cause, QimError):
+                    raise copy.copy(cause) from cause
+                raise ReadinessFailed(f"{name} has stopped: {cause!r}; reopen the store") from cause
+
+    async def settle(self) -> None:
+        """Until reads reflect all that the outbox holds now."""
+        log, sessions = self._stores.log, self._stores.sessions
+
+        async def fanned_out() -> bool:
+            return (await log.bounds(OUTBOX)).checkpoint >= outbox_end
+
+        async def delivered(shard: int, end: int) -> bool:
+            marks = await self._stores.mailboxes.lane_watermarks(shard)
+            return replay_from(marks) >= end and await sessions.checkpoint(shard) >= end
+
+        outbox_end = (await log.bounds(OUTBOX)).end
+        await self._until(fanned_out, "fanout")
+        ends = [(await log.bounds(shard)).end for shard in self._shards]
+        for shard, end in enumerate(ends):
+            stages = f"mailbox/{shard}", f"sessions/{shard}"
+            await self._until(partial(delivered, shard, end), *stages)
+
+    async def _until(self, done: Callable[[], Awaitable[bool]], *stages: str) -> None:
+        while True:
+            seen = self._moved.count
+            if await done():
+                return
+            if self._closed:
+                raise StoreClosed("the store was closed before it had settled")
+            self.check_stages(*stages)
+            if not self._has_workers and self._stores.mailboxes.backend.exclusive:
+                raise Unavailable("nothing delivers while this store is open with workers=False")
+            await self._stores.log.barrier()  # also raises if a store can't write any more
+            await self._stores.sessions.barrier()
+            if await done():
+                return
+            await self._moved.after(seen, _POLL_S)
+
+    def _jobs(self) -> dict[str, Job]:
+        stores = self._stores
+        fanout = Fanout(stores.log, self.rosters, len(self._shards), self._moved)
+        projection = SessionProjection(stores.sessions, stores.log, self._moved)
+
+        async def deliver(shard: int, _: Lease) -> None:
+            worker = ShardWorker(
+                shard, self.materializer, stores.mailboxes, stores.log, self._delivered
+            )
+            await worker.run(partial(self._shard_is_ready, shard))
+
+        async def project(shard: int, _: Lease) -> None:
+            await projection.run(shard)
+
+        jobs: dict[str, Job] = {
+            "fanout": lambda lease: fanout.run(lease.epoch),
+            "housekeeping": self._keep_house,
+        }
+        for shard in self._shards:
+            jobs[f"mailbox/{shard}"] = partial(deliver, shard)
+            jobs[f"sessions/{shard}"] = partial(project, shard)
+        return jobs
+
+    async def _keep_house(self, _: Lease) -> None:
+        while True:
+            await asyncio.sleep(HOUSEKEEPING_EVERY_S)
+            await self._committer.recover()
+            await self._retention.trim_logs()
+            await self._retention.forget_progress(self._drain)
+
+    async def _drain(self) -> bool:
+        if await self._committer.recover():
+            with suppress(TimeoutError, QimError):
+                async with asyncio.timeout(_DRAIN_TIMEOUT_S):
+                    await self.settle()
+                return True
+        return False
+
+    def _shard_is_ready(self, shard: int) -> None:
+        self._ready.add(shard)
+        self._moved.fire()
+
+    def _delivered(self, dispatches: Sequence[GroupDispatch]) -> None:
+        self.watchers.wake(dispatches)
+        self._moved.fire()
+
+    def _wake_everyone(self) -> None:
+        self.watchers.wake_all()
+        self._moved.fire()

@@ -1,0 +1,35 @@
+"""Keeps users' conversation sets and read positions, from one shard's dispatch log."""
+
+import asyncio
+
+from qim_store._model import dispatching
+from qim_store._model.records import DISPATCHES, EVENTS, Kind
+from qim_store._pipeline.signals import Pulse
+from qim_store.contracts import CommitLog, SessionStore
+
+_BATCH = 1_024
+
+
+class SessionProjection:
+    def __init__(self, sessions: SessionStore, log: CommitLog, moved: Pulse) -> None:
+        self._sessions = sessions
+        self._log = log
+        self._moved = moved
+
+    async def run(self, shard: int) -> None:
+        offset = await self._sessions.checkpoint(shard)
+        while True:
+            batch = await self._log.read(shard, offset, _BATCH)
+            joins, reads = [], []
+            for dispatch in DISPATCHES.many(batch.records):
+                if dispatch.projected:
+                    event = EVENTS.one(dispatch.payload)
+                    if event.kind is Kind.READ and event.actor is not None:
+                        reads.append((event.conversation, event.actor, event.seq))
+                    elif newcomers := dispatching.newcomers(event, dispatch.recipients):
+                        joins.append((event.conversation, newcomers))
+            offset = batch.offsets[-1] + 1
+            await self._log.hand_over(self._sessions)
+            await self._sessions.update(joins=joins, reads=reads, checkpoint=(shard, offset))
+            self._moved.fire()
+            await asyncio.sleep(0)

@@ -1,0 +1,48 @@
+"""Groups' members at a version. A version never changes, so the cache is never stale."""
+
+from collections import OrderedDict
+
+from qim_store._model import users
+from qim_store._model.constants import MIB
+from qim_store._model.records import CommitEvent
+from qim_store.contracts import MessageStore
+
+_CACHE_BYTES = 32 * MIB
+_ENTRY_OVERHEAD_BYTES = 256
+
+
+class Rosters:
+    def __init__(self, messages: MessageStore) -> None:
+        self._messages = messages
+        self._cache: OrderedDict[tuple[bytes, int], bytes] = OrderedDict()
+        self._bytes = 0
+
+    def cached(self, conversation: bytes, version: int) -> bytes | None:
+        members = self._cache.get((conversation, version))
+        if members is not None:
+            self._cache.move_to_end((conversation, version))
+        return members
+
+    async def at(self, conversation: bytes, version: int) -> bytes:
+        members = self.cached(conversation, version)
+        if members is None:
+            members = await self._messages.members_at(conversation, version)
+            self._keep(conversation, version, members)
+        return members
+
+    def learn(self, change: CommitEvent) -> None:
+        """Derive the roster after a committed change from the one before, if that is at hand."""
+        if change.changed is None or (change.conversation, change.seq) in self._cache:
+            return
+        previous = change.previous_membership_version
+        before = self._cache.get((change.conversation, previous)) if previous else b""
+        if before is not None:
+            apply = users.union if change.joined else users.difference
+            self._keep(change.conversation, change.seq, apply(before, change.changed))
+
+    def _keep(self, conversation: bytes, version: int, members: bytes) -> None:
+        if (conversation, version) not in self._cache:
+            self._cache[conversation, version] = members
+            self._bytes += len(members) + _ENTRY_OVERHEAD_BYTES
+        while self._bytes > _CACHE_BYTES:
+            self._bytes -= len(self._cache.popitem(last=False)[1]) + _ENTRY_OVERHEAD_BYTES

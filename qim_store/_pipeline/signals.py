@@ -1,0 +1,83 @@
+"""Ways for one task to wait for another."""
+
+import asyncio
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from qim_store._model import users
+from qim_store._model.records import GroupDispatch
+
+
+async def wait_for_event(event: asyncio.Event, timeout_s: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()
+
+
+class Backoff:
+    """Doubling pauses, with jitter so that rivals drift apart."""
+
+    def __init__(self, first_s: float = 0.01, longest_s: float = 2.0) -> None:
+        self._first_s = self._next_s = first_s
+        self._longest_s = longest_s
+
+    async def pause(self) -> None:
+        await asyncio.sleep(self._next_s * random.uniform(0.5, 1))
+        self._next_s = min(self._next_s * 2, self._longest_s)
+
+    def reset(self) -> None:
+        self._next_s = self._first_s
+
+
+class Pulse:
+    """Says that something moved. Read `count` before looking, so that no pulse is missed."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._event = asyncio.Event()
+
+    def fire(self) -> None:
+        self.count += 1
+        self._event.set()
+        self._event.clear()
+
+    async def after(self, count: int, timeout_s: float) -> None:
+        if count == self.count:
+            await wait_for_event(self._event, timeout_s)
+
+
+class MailboxWatchers:
+    """Wakes the long polls of the users that a dispatch reaches, and no others."""
+
+    def __init__(self) -> None:
+        self._tenants: dict[int, dict[int, set[asyncio.Event]]] = {}
+
+    @contextmanager
+    def watch(self, tenant: int, user: int) -> Iterator[asyncio.Event]:
+        woken = asyncio.Event()
+        watched = self._tenants.setdefault(tenant, {})
+        watched.setdefault(user, set()).add(woken)
+        try:
+            yield woken
+        finally:
+            watched[user].remove(woken)
+            if not watched[user]:
+                del watched[user]
+            if not watched:
+                del self._tenants[tenant]
+
+    def wake(self, dispatches: Iterable[GroupDispatch]) -> None:
+        if not self._tenants:
+            return
+        for dispatch in dispatches:
+            if watched := self._tenants.get(dispatch.tenant_id):
+                for user in watched.keys() & users.unpack(dispatch.recipients):
+                    for woken in watched[user]:
+                        woken.set()
+
+    def wake_all(self) -> None:
+        for watched in self._tenants.values():
+            for events in watched.values():
+                for woken in events:
+                    woken.set()

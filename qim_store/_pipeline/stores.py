@@ -1,0 +1,13 @@
+"""The five stores that the stages run on."""
+
+from msgspec import Struct
+
+from qim_store.contracts import CommitLog, MailboxStore, MessageStore, SessionStore, ShardRegistry
+
+
+class Stores(Struct, frozen=True):
+    mailboxes: MailboxStore
+    messages: MessageStore
+    sessions: SessionStore
+    log: CommitLog
+    registry: ShardRegistry

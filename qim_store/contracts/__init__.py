@@ -1,0 +1,68 @@
+"""The storage contracts, for people who bring their own backend or pipeline.
+
+A backend registers `async def open_backend(url, options) -> Backend` under its URL scheme, in
+the entry-point group `qim_store.backends`.
+"""
+
+from qim_store._model.commit import Commit, Loaded, claim_blocks
+from qim_store._model.mailbox import (
+    AppendMailboxBatch,
+    ApplyResult,
+    Delivery,
+    DispatchManifest,
+    DispatchProgress,
+    DispatchReceipt,
+    DurabilityReceipt,
+    Fence,
+    MailboxEntry,
+    MailboxPage,
+    MailboxRangeQuery,
+    WatermarkAdvance,
+)
+from qim_store._model.records import Claim, CommitEvent, Head, MessageRecord, Transition
+from qim_store._model.urls import StoreUrl
+from qim_store._model.watermarks import LaneWatermark
+from qim_store.contracts.backend import Backend, BackendOptions, Store
+from qim_store.contracts.log import OUTBOX, CommitLog, LogBounds, LogSlice
+from qim_store.contracts.mailboxes import MailboxStore
+from qim_store.contracts.messages import MessageStore
+from qim_store.contracts.registry import Lease, LocalRegistry, ShardRegistry
+from qim_store.contracts.sessions import SessionStore
+
+__all__ = [
+    "OUTBOX",
+    "AppendMailboxBatch",
+    "ApplyResult",
+    "Backend",
+    "BackendOptions",
+    "Claim",
+    "Commit",
+    "CommitEvent",
+    "CommitLog",
+    "Delivery",
+    "DispatchManifest",
+    "DispatchProgress",
+    "DispatchReceipt",
+    "DurabilityReceipt",
+    "Fence",
+    "Head",
+    "LaneWatermark",
+    "Lease",
+    "Loaded",
+    "LocalRegistry",
+    "LogBounds",
+    "LogSlice",
+    "MailboxEntry",
+    "MailboxPage",
+    "MailboxRangeQuery",
+    "MailboxStore",
+    "MessageRecord",
+    "MessageStore",
+    "SessionStore",
+    "ShardRegistry",
+    "Store",
+    "StoreUrl",
+    "Transition",
+    "WatermarkAdvance",
+    "claim_blocks",
+]

@@ -1,0 +1,85 @@
+"""What a URL opens: a set of stores that become durable together."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Self
+
+from msgspec import Struct
+
+from qim_store._model.constants import MAILBOX_SHARD_COUNT_MAX
+from qim_store._model.errors import ConfigError
+from qim_store._model.results import Durability
+
+
+class BackendOptions(Struct, frozen=True, kw_only=True):
+    """Checked options from `open`. An opener is `async (StoreUrl, BackendOptions) -> Backend`."""
+
+    shards: int | None  # None: the stored count, or the backend's default for a new store
+    now_ms: Callable[[], int]
+    mailbox_retention_ms: int | None  # None: for ever
+    mailbox_max_entries: int
+
+    def shard_count(self, *, stored: int | None, default: int) -> int:
+        if stored is not None and self.shards not in (None, stored):
+            raise ConfigError(
+                f"this store was created with shards={stored}, not {self.shards}; leave the "
+                f"option out. The count is fixed at creation, from 1 to {MAILBOX_SHARD_COUNT_MAX}."
+            )
+        return stored or self.shards or default
+
+
+class Backend(ABC):
+    """One durability domain: a crash keeps a prefix of the writes made through its stores.
+
+    Any method of any store may be called concurrently, from the event loop that opened the
+    backend. Unless a method says otherwise:
+
+    - A write is not durable until a later `barrier()` returns.
+    - A read returns only what is durable, and never less than what a finished barrier covered.
+    - `Unavailable` means that nothing was written. After `OutcomeUnknown` or cancellation a
+      write happened wholly or not at all, and repeating it is safe.
+    - Damage raises `CorruptEntry`. Use after `close()` raises `StoreClosed`.
+    """
+
+    identity: bytes  # random, fixed when the store was created
+    shards: int
+    durability: Durability
+    exclusive: bool  # whether this handle is the only one that can have the store open
+    stores: tuple["Store", ...]  # one for each contract that it implements
+
+    @abstractmethod
+    def check_open(self) -> None:
+        """Raise at once if this process can't use the backend now."""
+
+    @abstractmethod
+    async def barrier(self) -> None:
+        """Return once every earlier write is durable."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Release everything. Closing twice does nothing."""
+
+
+class Store:
+    """The part that all contracts share."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    async def barrier(self) -> None:
+        await self.backend.barrier()
+
+    async def hand_over(self, dependent: "Store") -> None:
+        """Make it safe for `dependent` to store something that relies on this store's writes."""
+        if dependent.backend is not self.backend:
+            await self.backend.barrier()
+
+    async def close(self) -> None:
+        """Close the backend, with all its stores."""
+        await self.backend.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

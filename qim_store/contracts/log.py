@@ -1,0 +1,70 @@
+"""The CommitLog contract: the outbox, and one dispatch stream for each shard."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Final
+
+from msgspec import Struct
+
+from qim_store._model.errors import ReadinessFailed
+from qim_store.contracts.backend import Store
+
+OUTBOX: Final = -1  # the other streams are numbered as their shards are
+
+
+class LogSlice(Struct, frozen=True):
+    """Records in order. Offsets start from 0 and rise, but may have gaps."""
+
+    offsets: Sequence[int]
+    records: Sequence[bytes]
+
+
+class LogBounds(Struct, frozen=True):
+    first: int  # nothing below this is kept
+    end: int  # the next record's offset is this or higher
+    checkpoint: int  # what `save_checkpoint` last raised it to: 0 at first
+
+    def check(self, stream: int, offset: int) -> None:
+        if not self.first <= offset <= self.end:
+            name = "the outbox" if stream == OUTBOX else f"shard {stream}'s log"
+            raise ReadinessFailed(
+                f"a consumer is at offset {offset}, but {name} holds {self.first} to {self.end}; "
+                "one of the two was wiped or restored alone. Restore them together."
+            )
+
+
+class CommitLog(Store, ABC):
+    """Reads here also show what is not durable yet, so that stages can share one sync.
+
+    A consumer calls `hand_over` before another backend stores anything that it read.
+    """
+
+    @abstractmethod
+    async def append(self, records: Mapping[int, Sequence[bytes]]) -> None:
+        """Add records to streams, in order. After a failure, a prefix of each may be there."""
+
+    @abstractmethod
+    async def read(self, stream: int, offset: int, limit: int) -> LogSlice:
+        """Wait for a record at or above `offset`, then return from 1 to `limit` of them.
+
+        Raises ReadinessFailed for an offset outside the bounds.
+        """
+
+    @abstractmethod
+    async def bounds(self, stream: int) -> LogBounds: ...
+
+    @abstractmethod
+    async def save_checkpoint(self, stream: int, offset: int) -> None:
+        """Raise the position of the consumer that keeps it here: fanout, for the outbox."""
+
+    @abstractmethod
+    async def trim(self, stream: int, before: int) -> None:
+        """Let records below `before` go. Offsets are never used again."""
+
+    @abstractmethod
+    async def stretch_token(self, stream: int, offset: int) -> bytes | None:
+        """8 bytes naming the stretch of the log that holds `offset`; None beyond its end.
+
+        A new stretch, with a random token, starts whenever the log may have lost its tail. So
+        an offset keeps its token for ever, trimmed or not, unless it is rolled back.
+        """

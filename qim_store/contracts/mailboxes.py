@@ -1,0 +1,152 @@
+"""The MailboxStore contract: each user's ordered entries, and how far each lane is complete."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from qim_store._model import checks, routing
+from qim_store._model.errors import CursorExpired, InvalidArgument
+from qim_store._model.mailbox import (
+    AppendMailboxBatch,
+    ApplyResult,
+    Delivery,
+    DispatchManifest,
+    DispatchProgress,
+    DispatchReceipt,
+    DurabilityReceipt,
+    Fence,
+    MailboxPage,
+    MailboxRangeQuery,
+    WatermarkAdvance,
+    check_deliveries,
+)
+from qim_store._model.watermarks import LaneWatermark
+from qim_store.contracts._stepwise import apply_stepwise
+from qim_store.contracts.backend import Store
+
+
+class MailboxStore(Store, ABC):
+    """Every write here is durable on return, and a bad argument writes nothing.
+
+    A dispatch is begun, appended chunk by chunk, and shown by advancing watermarks. An entry
+    is kept until it is truncated, older than the store's retention, or pushed out by the
+    store's cap on one user's entries. The highest entry that a user has lost so is their
+    *floor*, which is kept for ever.
+    """
+
+    @property
+    def shards(self) -> int:
+        return self.backend.shards
+
+    def shard_of(self, tenant_id: int, user_id: int) -> int:
+        """The shard that holds a user's mailbox."""
+        checks.identifier("tenant_id", tenant_id)
+        checks.identifier("user_id", user_id)
+        return routing.route(tenant_id, user_id, self.shards)[0]
+
+    @abstractmethod
+    async def claim_shard(self, shard: int, *, shard_epoch: int | None = None) -> Fence:
+        """Become the shard's owner. Every earlier fence then gets `Fenced`.
+
+        A higher `shard_epoch` moves the shard to another log: offsets may start again, and
+        watermarks become absent, while entries stay. No lane may be behind then.
+        """
+
+    @abstractmethod
+    async def begin_dispatch(self, fence: Fence, manifest: DispatchManifest) -> DispatchReceipt:
+        """Fix a dispatch's `mailbox_seq` and chunks. The first call for an id decides both.
+
+        Raises CorruptEntry for a known id with another digest; Conflict for an unknown id at
+        an offset that the shard has reached, unless progress there was forgotten; and
+        Overloaded while a lane is LANE_RUN_AHEAD_MAX dispatches behind.
+        """
+
+    @abstractmethod
+    async def append_batch(self, batch: AppendMailboxBatch) -> DurabilityReceipt:
+        """Store one chunk's entries, then or with them its progress, never the other way round.
+
+        A chunk that is not pending changes nothing, so a replay brings no trimmed entry back.
+        No fence is needed, since no reader sees the entries before their watermark moves.
+        """
+
+    @abstractmethod
+    async def advance_watermark(self, advance: WatermarkAdvance) -> None:
+        """Move all the lanes, with their floors, or none. A lane already there counts as moved.
+
+        Raises Conflict if a lane is not at `expected_previous`, lacks a chunk of any dispatch
+        through `log_offset`, or would pass the last offset begun.
+        """
+
+    @abstractmethod
+    async def dispatch_progress(self, shard: int, dispatch_id: bytes) -> list[DispatchProgress]:
+        """One for each of the 64 lanes, or none for a dispatch that is unknown or forgotten."""
+
+    @abstractmethod
+    async def lane_watermarks(self, shard: int) -> list[LaneWatermark]:
+        """One for each of the 64 lanes."""
+
+    @abstractmethod
+    async def range_scan(self, query: MailboxRangeQuery) -> MailboxPage:
+        """Entries at or below the user's watermark. The caller has authorized the query.
+
+        Both maximums are soft: a page holds at least one entry, and never part of one. It
+        covers through its last entry if `has_more`, else through the watermark or `up_to_seq`,
+        even where that is below `after_seq`. Raises CursorExpired if `after_seq` is below the
+        user's floor.
+        """
+
+    @abstractmethod
+    async def truncate_before(self, tenant_id: int, user_id: int, before: int) -> int:
+        """Drop the user's visible entries below `before`. Returns their floor: 0 if none."""
+
+    @abstractmethod
+    async def forget_progress(self, shard: int, before_offset: int) -> None:
+        """Let go of the progress last observed below this log offset, and passed by every lane.
+
+        The caller vouches that those dispatches will not be added to the log again.
+        """
+
+    async def apply_dispatches(
+        self,
+        fence: Fence,
+        deliveries: Sequence[Delivery],
+        *,
+        lanes: Sequence[int] | None = None,
+        patience: float | None = None,
+    ) -> ApplyResult:
+        """Begin, append and advance for whole dispatches, given in log order.
+
+        A lane that fails, or makes no headway for `patience` seconds, is reported in `behind`
+        and holds back no other. Finish it by passing the deliveries above its watermark again.
+        `lanes` limits the work to some lanes. An override must end in the same state as this.
+        """
+        shard = self._check_fence(fence)
+        check_deliveries(deliveries)
+        for delivery in deliveries:
+            users = delivery.recipients.tobytes()
+            routing.check_recipients(delivery.tenant_id, users, self.shards, shard)
+        return await apply_stepwise(self, fence, deliveries, lanes, patience)
+
+    def _check_shard(self, shard: object) -> int:
+        self.backend.check_open()
+        return checks.integer("shard", shard, 0, self.shards - 1)
+
+    def _check_fence(self, fence: object) -> int:
+        if not isinstance(fence, Fence):
+            raise checks.wrong_type("fence", "the result of claim_shard()", fence)
+        return self._check_shard(fence.shard)
+
+    def _check_batch(self, batch: AppendMailboxBatch) -> None:
+        self._check_shard(batch.shard)
+        batch.check()
+        users = batch.recipients.tobytes()
+        routing.check_recipients(batch.tenant_id, users, self.shards, batch.shard)
+        if any(lane != batch.lane for lane, _ in routing.split_by_lane(batch.tenant_id, users)):
+            raise InvalidArgument(f"a recipient is not in lane {batch.lane}")
+
+    @staticmethod
+    def _expired(floor: int) -> CursorExpired:
+        return CursorExpired(
+            "entries after this position were trimmed or have expired; rebuild from "
+            "conversations() and history(), or resume at the oldest kept position",
+            resume_seq=floor,
+        )

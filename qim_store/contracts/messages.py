@@ -1,0 +1,77 @@
+"""The MessageStore contract: conversations, their messages, members and idempotency keys."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from qim_store._model.commit import Commit, Loaded
+from qim_store._model.records import CommitEvent, Head, MessageRecord, Transition
+from qim_store.contracts.backend import Store
+
+
+class MessageStore(Store, ABC):
+    """A writer loads, decides in Python, and commits if nothing changed meanwhile.
+
+    So a backend knows no rule about members, authors or sequences. Conversations are named by
+    their 24-byte keys, which begin with the tenant. `latest=True` is for writers: it also shows
+    commits that are not durable yet.
+    """
+
+    @abstractmethod
+    async def load(self, conversations: Sequence[bytes], claim_keys: Sequence[bytes]) -> Loaded:
+        """The latest state. An expired claim may be returned, or left out.
+
+        If a returned head or claim reflects an event that is not confirmed, so does
+        `unpublished`.
+        """
+
+    @abstractmethod
+    async def commit(self, commits: Sequence[Commit], now_ms: int) -> Sequence[bool]:
+        """Store each commit wholly, with its events as unpublished, or answer False for it.
+
+        False means that the head is no longer at `previous_version` (0: no head), or that
+        `claim_blocks` for one of its keys. It may leave those keys reserved, as claims with
+        `seq == 0`. No two commits in a call share a conversation or a key.
+        """
+
+    @abstractmethod
+    async def confirm(self, events: Sequence[CommitEvent]) -> None:
+        """These events, and earlier ones of their conversations, are no longer unpublished."""
+
+    @abstractmethod
+    async def unpublished(self, limit: int) -> Sequence[CommitEvent]:
+        """The latest unconfirmed events: about `limit`, each conversation's from its oldest."""
+
+    @abstractmethod
+    async def heads(self, conversations: Sequence[bytes]) -> Sequence[Head | None]:
+        """Every message and transition that a returned head counts can be read."""
+
+    @abstractmethod
+    async def get(
+        self, refs: Sequence[tuple[bytes, int]], *, bodies: bool = False, latest: bool = False
+    ) -> Sequence[MessageRecord | None]:
+        """By (conversation, seq). Without `bodies`, large ones should be left out.
+
+        An expired message may be returned, or left out.
+        """
+
+    @abstractmethod
+    async def scan(
+        self, conversation: bytes, after: int, before: int, limit: int, *, newest_first: bool
+    ) -> Sequence[MessageRecord]:
+        """Messages with `after < seq < before`, as `get` gives them without `bodies`.
+
+        Fewer than `limit` means that there are no more. Sequences may have holes.
+        """
+
+    @abstractmethod
+    async def transitions(
+        self, pairs: Sequence[tuple[bytes, int]], *, latest: bool = False
+    ) -> Sequence[Sequence[Transition]]:
+        """By (group, user): each join and leave, oldest first."""
+
+    @abstractmethod
+    async def members_at(self, conversation: bytes, version: int) -> bytes:
+        """Packed users: those whose last transition at or below `version` is a join.
+
+        The version must have been committed, though it need not be durable yet.
+        """

@@ -1,0 +1,78 @@
+"""The ShardRegistry contract: who runs what, and a few facts about the whole store."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+
+from msgspec import Struct
+
+from qim_store.contracts.backend import Backend, Store
+
+
+class Lease(Struct, frozen=True):
+    name: str
+    owner: bytes
+    epoch: int  # rises whenever the lease changes hands
+
+
+class ShardRegistry(Store, ABC):
+    """A lease only spares duplicate work. Safety comes from fences and idempotent writes."""
+
+    @abstractmethod
+    async def acquire(self, name: str, owner: bytes, ttl_s: float) -> Lease | None:
+        """Take or renew a lease. None while another owner's has not run out."""
+
+    @abstractmethod
+    async def release(self, lease: Lease) -> None:
+        """Does nothing unless the lease is still this one."""
+
+    @abstractmethod
+    async def fact(self, name: str) -> bytes | None:
+        """The latest value."""
+
+    @abstractmethod
+    async def swap_fact(self, name: str, expected: bytes | None, value: bytes) -> bool:
+        """Compare and set. Durable on return."""
+
+    async def fix_fact(self, name: str, value: bytes) -> bytes:
+        """Set a fact that never changes, unless it is set. Returns the value that stands."""
+        stored = await self.fact(name)
+        if stored is None and not await self.swap_fact(name, None, value):
+            stored = await self.fact(name)
+        return value if stored is None else stored
+
+
+class LocalRegistry(ShardRegistry, ABC):
+    """Leases for a backend that one process has to itself: they end with the process."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self._leases: dict[str, tuple[Lease, float]] = {}
+        self._epoch = 0
+        self._epoch_lock = asyncio.Lock()
+
+    async def acquire(self, name: str, owner: bytes, ttl_s: float) -> Lease | None:
+        self.backend.check_open()
+        epoch = await self._next_epoch()
+        lease, deadline = self._leases.get(name, (None, 0.0))
+        if lease is None or lease.owner != owner:
+            if time.monotonic() < deadline:
+                return None
+            lease = Lease(name, owner, epoch)
+        self._leases[name] = lease, time.monotonic() + ttl_s
+        return lease
+
+    async def release(self, lease: Lease) -> None:
+        if lease.name in self._leases and self._leases[lease.name][0] == lease:
+            del self._leases[lease.name]
+
+    async def _next_epoch(self) -> int:
+        # One stored counter for each open keeps epochs rising without a write for each lease.
+        async with self._epoch_lock:
+            if not self._epoch:
+                stored = await self.fact("opens")
+                opens = int.from_bytes(stored or b"") + 1
+                await self.swap_fact("opens", stored, opens.to_bytes(4))
+                self._epoch = opens << 32
+        self._epoch += 1
+        return self._epoch

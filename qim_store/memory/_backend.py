@@ -1,0 +1,61 @@
+import os
+
+from qim_store._model.errors import ConfigError, StoreClosed
+from qim_store._model.results import Durability
+from qim_store.contracts import Backend, BackendOptions, LocalRegistry, StoreUrl
+from qim_store.memory._log import MemoryLog
+from qim_store.memory._mailboxes import MemoryMailboxStore
+from qim_store.memory._messages import MemoryMessageStore
+from qim_store.memory._sessions import MemorySessionStore
+
+
+async def open_backend(url: StoreUrl, options: BackendOptions) -> Backend:
+    url.allow_only(())
+    if url.location:
+        raise ConfigError("memory:// takes no name or path: each open is a store of its own")
+    return MemoryBackend(options)
+
+
+class MemoryBackend(Backend):
+    durability = Durability.MEMORY
+    exclusive = True
+
+    def __init__(self, options: BackendOptions) -> None:
+        self.identity = os.urandom(16)
+        self.shards = options.shard_count(stored=None, default=1)
+        self._closed = False
+        self._log = MemoryLog(self)
+        self.stores = (
+            MemoryMailboxStore(self, options),
+            MemoryMessageStore(self),
+            MemorySessionStore(self),
+            MemoryRegistry(self),
+            self._log,
+        )
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise StoreClosed("this store was closed, and its content is gone")
+
+    async def barrier(self) -> None:
+        self.check_open()
+
+    async def close(self) -> None:
+        self._closed = True
+        self._log.wake_readers()
+
+
+class MemoryRegistry(LocalRegistry):
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self._facts: dict[str, bytes] = {}
+
+    async def fact(self, name: str) -> bytes | None:
+        self.backend.check_open()
+        return self._facts.get(name)
+
+    async def swap_fact(self, name: str, expected: bytes | None, value: bytes) -> bool:
+        if await self.fact(name) != expected:
+            return False
+        self._facts[name] = value
+        return True

@@ -1,0 +1,63 @@
+import asyncio
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from qim_store._model.cursors import STRETCH_TOKEN_BYTES
+from qim_store.contracts import Backend, CommitLog, LogBounds, LogSlice
+
+
+class _Stream:
+    def __init__(self) -> None:
+        self.first = self.checkpoint = 0
+        self.records: list[bytes] = []
+        self.grew = asyncio.Event()
+
+    def bounds(self) -> LogBounds:
+        return LogBounds(self.first, self.first + len(self.records), self.checkpoint)
+
+
+class MemoryLog(CommitLog):
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self._streams: defaultdict[int, _Stream] = defaultdict(_Stream)
+        self._token = os.urandom(STRETCH_TOKEN_BYTES)  # one stretch: it can't lose only its tail
+
+    async def append(self, records: Mapping[int, Sequence[bytes]]) -> None:
+        for number, added in records.items():
+            stream = self._stream(number)
+            stream.records += added
+            stream.grew.set()
+
+    async def read(self, stream: int, offset: int, limit: int) -> LogSlice:
+        while True:
+            source = self._stream(stream)
+            source.bounds().check(stream, offset)
+            if records := source.records[offset - source.first : offset - source.first + limit]:
+                return LogSlice(range(offset, offset + len(records)), records)
+            source.grew.clear()
+            await source.grew.wait()
+
+    async def bounds(self, stream: int) -> LogBounds:
+        return self._stream(stream).bounds()
+
+    async def save_checkpoint(self, stream: int, offset: int) -> None:
+        target = self._stream(stream)
+        target.checkpoint = max(target.checkpoint, offset)
+
+    async def trim(self, stream: int, before: int) -> None:
+        target = self._stream(stream)
+        count = max(0, min(before - target.first, len(target.records)))
+        del target.records[:count]
+        target.first += count
+
+    async def stretch_token(self, stream: int, offset: int) -> bytes | None:
+        return self._token if offset < self._stream(stream).bounds().end else None
+
+    def wake_readers(self) -> None:
+        for stream in self._streams.values():
+            stream.grew.set()
+
+    def _stream(self, number: int) -> _Stream:
+        self.backend.check_open()
+        return self._streams[number]

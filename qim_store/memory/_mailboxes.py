@@ -1,0 +1,140 @@
+import os
+from collections import defaultdict, deque
+
+from msgspec.structs import replace
+from sortedcontainers import SortedDict
+
+from qim_store._model import checks, routing, watermarks
+from qim_store._model.mailbox import check_dispatch_id
+from qim_store._model.shard_state import Progress, ShardState
+from qim_store.contracts import (
+    AppendMailboxBatch,
+    Backend,
+    BackendOptions,
+    DispatchManifest,
+    DispatchProgress,
+    DispatchReceipt,
+    DurabilityReceipt,
+    Fence,
+    LaneWatermark,
+    MailboxEntry,
+    MailboxPage,
+    MailboxRangeQuery,
+    MailboxStore,
+    WatermarkAdvance,
+)
+
+
+class _Mailbox:
+    def __init__(self) -> None:
+        self.floor = 0
+        self.entries: SortedDict[int, bytes] = SortedDict()
+
+    def trim(self, through_seq: int, cap: int) -> None:
+        while self.entries and (
+            self.entries.peekitem(0)[0] <= through_seq or len(self.entries) > cap
+        ):
+            self.floor = max(self.floor, self.entries.popitem(0)[0])
+
+
+class _Shard:
+    def __init__(self) -> None:
+        self.state = ShardState()
+        self.progress: dict[bytes, Progress] = {}
+        self.arrivals: deque[tuple[int, int]] = deque()  # (time, mailbox_seq), both ascending
+
+
+class MemoryMailboxStore(MailboxStore):
+    def __init__(self, backend: Backend, options: BackendOptions) -> None:
+        super().__init__(backend)
+        self._options = options
+        self._shards = [_Shard() for _ in range(backend.shards)]
+        self._mailboxes: defaultdict[tuple[int, int], _Mailbox] = defaultdict(_Mailbox)
+
+    async def claim_shard(self, shard: int, *, shard_epoch: int | None = None) -> Fence:
+        own = self._shards[self._check_shard(shard)]
+        own.state = own.state.claimed(os.urandom(16), shard_epoch)
+        return own.state.fence(shard)
+
+    async def begin_dispatch(self, fence: Fence, manifest: DispatchManifest) -> DispatchReceipt:
+        own = self._shards[self._check_fence(fence)]
+        manifest.check()
+        own.state.check_fence(fence)
+        known = own.progress.get(manifest.dispatch_id)
+        state, progress = own.state.begin(manifest, known, self._options.now_ms())
+        if state is own.state:
+            return progress.receipt(fresh=False)
+        own.state, own.progress[manifest.dispatch_id] = state, progress
+        own.arrivals.append((state.arrived_ms, progress.observed_seq))
+        return progress.receipt(fresh=known is None)
+
+    async def append_batch(self, batch: AppendMailboxBatch) -> DurabilityReceipt:
+        self._check_batch(batch)
+        own = self._shards[batch.shard]
+        if changed := own.state.append(batch, own.progress.get(batch.dispatch_id)):
+            own.state, own.progress[batch.dispatch_id] = changed
+            expired_seq = self._expired_seq(own)
+            for user in batch.recipients:
+                mailbox = self._mailboxes[batch.tenant_id, user]
+                if batch.mailbox_seq > mailbox.floor:
+                    mailbox.entries[batch.mailbox_seq] = batch.payload
+                    mailbox.trim(expired_seq, self._options.mailbox_max_entries)
+        return DurabilityReceipt(self.backend.durability)
+
+    async def advance_watermark(self, advance: WatermarkAdvance) -> None:
+        own = self._shards[self._check_fence(advance.fence)]
+        advance.check()
+        own.state = own.state.advanced(advance)
+
+    async def dispatch_progress(self, shard: int, dispatch_id: bytes) -> list[DispatchProgress]:
+        own = self._shards[self._check_shard(shard)]
+        check_dispatch_id(dispatch_id)
+        progress = own.progress.get(dispatch_id)
+        return progress.by_lane() if progress else []
+
+    async def lane_watermarks(self, shard: int) -> list[LaneWatermark]:
+        return watermarks.unpack(self._shards[self._check_shard(shard)].state.packed_watermarks)
+
+    async def range_scan(self, query: MailboxRangeQuery) -> MailboxPage:
+        query.check()
+        mailbox, visible_seq = self._open(query.tenant_id, query.user_id)
+        if query.after_seq is not None and query.after_seq < mailbox.floor:
+            raise self._expired(mailbox.floor)
+        through = min(visible_seq, query.up_to_seq)
+        entries: list[MailboxEntry] = []
+        size = 0
+        for seq in mailbox.entries.irange(query.after_seq or 0, through, inclusive=(False, True)):
+            payload = mailbox.entries[seq]
+            size += len(payload)
+            if entries and (len(entries) == query.max_items or size > query.max_bytes):
+                return MailboxPage(entries, entries[-1].mailbox_seq, True)
+            entries.append(MailboxEntry(seq, payload))
+        return MailboxPage(entries, through, False)
+
+    async def truncate_before(self, tenant_id: int, user_id: int, before: int) -> int:
+        self.shard_of(tenant_id, user_id)
+        checks.identifier("before", before)
+        mailbox, visible_seq = self._open(tenant_id, user_id)
+        mailbox.trim(min(before - 1, visible_seq), self._options.mailbox_max_entries)
+        return mailbox.floor
+
+    async def forget_progress(self, shard: int, before_offset: int) -> None:
+        own = self._shards[self._check_shard(shard)]
+        own.state = own.state.forgetting(before_offset)
+        own.progress = {name: p for name, p in own.progress.items() if own.state.remembered(p)}
+
+    def _open(self, tenant: int, user: int) -> tuple[_Mailbox, int]:
+        """The mailbox without what has expired, and the position through which it is visible."""
+        self.backend.check_open()
+        shard, lane = routing.route(tenant, user, self.shards)
+        own = self._shards[shard]
+        mailbox = self._mailboxes.get((tenant, user)) or _Mailbox()
+        mailbox.trim(self._expired_seq(own), self._options.mailbox_max_entries)
+        return mailbox, own.state.visible_seqs()[lane]
+
+    def _expired_seq(self, own: _Shard) -> int:
+        if (retention_ms := self._options.mailbox_retention_ms) is not None:
+            cutoff_ms = self._options.now_ms() - retention_ms
+            while own.arrivals and own.arrivals[0][0] <= cutoff_ms:
+                own.state = replace(own.state, expired_seq=own.arrivals.popleft()[1])
+        return own.state.horizon()

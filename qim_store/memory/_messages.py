@@ -1,0 +1,116 @@
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import islice
+
+from msgspec.structs import replace
+from sortedcontainers import SortedDict
+
+from qim_store._model import users
+from qim_store.contracts import (
+    Backend,
+    Claim,
+    Commit,
+    CommitEvent,
+    Head,
+    Loaded,
+    MessageRecord,
+    MessageStore,
+    Transition,
+    claim_blocks,
+)
+
+
+class _Conversation:
+    def __init__(self) -> None:
+        self.head: Head | None = None
+        self.messages: SortedDict[int, MessageRecord] = SortedDict()
+        self.transitions: defaultdict[int, list[Transition]] = defaultdict(list)
+
+
+_EMPTY = _Conversation()
+
+
+class MemoryMessageStore(MessageStore):
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self._conversations: defaultdict[bytes, _Conversation] = defaultdict(_Conversation)
+        self._claims: dict[bytes, Claim] = {}  # oldest first
+        self._unpublished: dict[bytes, list[CommitEvent]] = {}
+
+    async def load(self, conversations: Sequence[bytes], claim_keys: Sequence[bytes]) -> Loaded:
+        events = [event for key in conversations for event in self._unpublished.get(key, ())]
+        claims = [self._claims.get(key) for key in claim_keys]
+        return Loaded(await self.heads(conversations), claims, events)
+
+    async def commit(self, commits: Sequence[Commit], now_ms: int) -> Sequence[bool]:
+        self.backend.check_open()
+        oldest = list(islice(self._claims.items(), 2 * sum(len(c.claims) for c in commits)))
+        for key, claim in oldest:
+            if claim.expires_ms <= now_ms:
+                del self._claims[key]
+        return [self._reserve(commit, now_ms) and self._record(commit) for commit in commits]
+
+    def _reserve(self, commit: Commit, now_ms: int) -> bool:
+        """A step of its own, as in a store that keeps keys and conversations apart."""
+        for key, claim in commit.claims.items():
+            if claim_blocks(self._claims.get(key), claim, now_ms):
+                return False
+            self._claims.pop(key, None)
+            self._claims[key] = replace(claim, seq=0)
+        return True
+
+    def _record(self, commit: Commit) -> bool:
+        conversation = self._conversations[commit.conversation]
+        if (conversation.head.version if conversation.head else 0) != commit.previous_version:
+            return False
+        conversation.head = commit.head
+        conversation.messages.update({message.seq: message for message in commit.messages})
+        if commit.transition is not None:
+            for user in users.unpack(commit.transition_users):
+                conversation.transitions[user].append(commit.transition)
+        self._claims.update(commit.claims)
+        self._unpublished.setdefault(commit.conversation, []).extend(commit.events)
+        return True
+
+    async def confirm(self, events: Sequence[CommitEvent]) -> None:
+        self.backend.check_open()
+        for key, version in {event.conversation: event.version for event in events}.items():
+            if left := [e for e in self._unpublished.pop(key, ()) if e.version > version]:
+                self._unpublished[key] = left
+
+    async def unpublished(self, limit: int) -> Sequence[CommitEvent]:
+        self.backend.check_open()
+        return list(islice((e for events in self._unpublished.values() for e in events), limit))
+
+    async def heads(self, conversations: Sequence[bytes]) -> Sequence[Head | None]:
+        self.backend.check_open()
+        return [self._find(key).head for key in conversations]
+
+    async def get(
+        self, refs: Sequence[tuple[bytes, int]], *, bodies: bool = False, latest: bool = False
+    ) -> Sequence[MessageRecord | None]:
+        return [self._find(key).messages.get(seq) for key, seq in refs]
+
+    async def scan(
+        self, conversation: bytes, after: int, before: int, limit: int, *, newest_first: bool
+    ) -> Sequence[MessageRecord]:
+        messages = self._find(conversation).messages
+        seqs = messages.irange(after, before, inclusive=(False, False), reverse=newest_first)
+        return [messages[seq] for seq in islice(seqs, limit)]
+
+    async def transitions(
+        self, pairs: Sequence[tuple[bytes, int]], *, latest: bool = False
+    ) -> Sequence[Sequence[Transition]]:
+        return [list(self._find(key).transitions.get(user, ())) for key, user in pairs]
+
+    async def members_at(self, conversation: bytes, version: int) -> bytes:
+        members = []
+        for user, transitions in self._find(conversation).transitions.items():
+            past = [transition for transition in transitions if transition.seq <= version]
+            if past and past[-1].joined:
+                members.append(user)
+        return users.pack(*members)
+
+    def _find(self, key: bytes) -> _Conversation:
+        self.backend.check_open()
+        return self._conversations.get(key, _EMPTY)
