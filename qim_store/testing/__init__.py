@@ -1,0 +1,5 @@
+"""The conformance suite: subclass `Conformance` in a pytest module, and set its `url`."""
+
+import pytest
+
+pytest.register_assert_rewrite(__name__)
