@@ -50,10 +50,14 @@ def store_of(backend: Backend, contract: type[S]) -> S:
     raise ConfigError(f"{type(backend).__name__} has no {contract.__name__}; give a URL for one")
 
 
+def check_schemes(settings: Settings) -> None:
+    for url in (settings.url, settings.messages_url, settings.log_url):
+        if url is not None:
+            _entry_point(url)
+
+
 async def open_stores(settings: Settings, cleanup: AsyncExitStack) -> Stores:
-    urls = [url for url in (settings.url, settings.messages_url, settings.log_url) if url]
-    for url in urls:
-        _entry_point(url)  # a bad scheme anywhere creates nothing
+    check_schemes(settings)  # a bad scheme anywhere creates nothing
     main = await open_backend(settings.url, settings.backend)
     cleanup.push_async_callback(main.close)
     opened = [(settings.url, main)]

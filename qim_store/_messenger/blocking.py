@@ -3,16 +3,21 @@
 import asyncio
 import concurrent.futures
 import functools
+import inspect
 import os
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from itertools import islice
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+from msgspec.structs import replace
 
 from qim_store._messenger import opening
 from qim_store._messenger.messenger import Messenger
 from qim_store._messenger.options import Options
+from qim_store._model import checks
+from qim_store._model.commands import Outgoing
 from qim_store._model.constants import SEND_MANY_MAX
 from qim_store._model.errors import StoreClosed, StoreLocked
 from qim_store._model.results import SyncPage
@@ -83,18 +88,44 @@ class _LoopThread:
 
 def _evaluated(value: Any) -> Any:
     """Lazy iterables run in the caller's thread: they may block, or use its database connection."""
-    if isinstance(value, Iterable) and not isinstance(value, str | bytes | bytearray | Mapping):
-        return value if isinstance(value, list | tuple) else list(islice(value, SEND_MANY_MAX + 1))
-    return value
+    if isinstance(value, list | tuple | Mapping) or not checks.holds_items(value):
+        return value
+    return list(islice(value, SEND_MANY_MAX + 1))
+
+
+def _evaluated_messages(value: Any) -> Any:
+    messages = _evaluated(value)
+    if not isinstance(messages, list | tuple):
+        return messages
+    return [
+        replace(message, mentions=_evaluated(message.mentions))
+        if isinstance(message, Outgoing) and type(message.mentions) is not tuple
+        else message
+        for message in messages
+    ]
+
+
+_LAZY = {
+    "members": _evaluated,
+    "users": _evaluated,
+    "mentions": _evaluated,
+    "messages": _evaluated_messages,
+}
 
 
 def _blocking(
     method: Callable[Concatenate[Messenger, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate["BlockingMessenger", P], T]:
+    names = list(inspect.signature(method).parameters)[1:]
+    lazy = [(index, name, _LAZY[name]) for index, name in enumerate(names) if name in _LAZY]
+
     @functools.wraps(method)
     def call(self: "BlockingMessenger", /, *args: Any, **kwargs: Any) -> T:
-        args = tuple(map(_evaluated, args))
-        kwargs = {name: _evaluated(value) for name, value in kwargs.items()}
+        for index, name, evaluated in lazy:
+            if name in kwargs:
+                kwargs[name] = evaluated(kwargs[name])
+            elif index < len(args):
+                args = (*args[:index], evaluated(args[index]), *args[index + 1 :])
         return self._thread.call(lambda: method(self._messenger, *args, **kwargs))
 
     return call

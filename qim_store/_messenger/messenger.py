@@ -96,7 +96,7 @@ class Messenger:
     async def send_many(self, messages: Iterable[Outgoing]) -> list[SendAck | QimError]:
         """Answers in input order, and keeps that order within a conversation. Not atomic."""
         self._core.check_usable()
-        if not isinstance(messages, Iterable):
+        if not checks.holds_items(messages) or isinstance(messages, Mapping):
             raise checks.wrong_type("messages", "a list of qim_store.Outgoing", messages)
         waiting = list(islice(messages, SEND_MANY_MAX + 1))
         if len(waiting) > SEND_MANY_MAX:

@@ -18,6 +18,8 @@ from qim_store._model.constants import (
 from qim_store._model.errors import ConfigError, InvalidArgument
 from qim_store.contracts import BackendOptions, StoreUrl
 
+_CLOCK_LIMIT_S = 10**10  # the year 2286
+
 
 class StoreOptions(TypedDict, total=False):
     shards: int | None
@@ -86,9 +88,7 @@ def _backend_options(options: StoreOptions) -> BackendOptions:
     clock = options.get("clock")
     if clock is None:
         clock = time.time
-    if not callable(clock):
-        raise checks.wrong_type("clock", "a function that returns Unix seconds", clock)
-    checks.seconds("what clock() returns", clock())
+    _check_clock(clock)
     retention = options.get("mailbox_retention", timedelta(days=MAILBOX_RETENTION_DAYS))
     cap = options.get("mailbox_max_entries", MAX_MAILBOX_ENTRIES_PER_USER)
     return BackendOptions(
@@ -101,3 +101,15 @@ def _backend_options(options: StoreOptions) -> BackendOptions:
             "mailbox_max_entries", cap, 1, MAILBOX_MAX_ENTRIES_LIMIT
         ),
     )
+
+
+def _check_clock(clock: Callable[[], float]) -> None:
+    try:
+        now = clock()
+    except TypeError as error:
+        raise InvalidArgument(
+            f"clock must be a function of no arguments that returns Unix seconds: {error}"
+        ) from None
+    # A clock in milliseconds would expire every mailbox, for good, at the first read.
+    if checks.seconds("what clock() returns", now) >= _CLOCK_LIMIT_S:
+        raise InvalidArgument("clock() must return Unix seconds, not a smaller unit")

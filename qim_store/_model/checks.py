@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from itertools import islice
+from typing import Any, TypeGuard
 
 from qim_store._model import users as user_sets
 from qim_store._model.constants import (
@@ -117,8 +118,13 @@ def body(value: object) -> bytes:
     return data
 
 
+def holds_items(value: object) -> TypeGuard[Iterable[Any]]:
+    """Strings and bytes iterate too, but one given for a list is a mistake."""
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | bytearray)
+
+
 def user_list(name: str, value: object, limit: int) -> list[int]:
-    if not isinstance(value, Iterable) or isinstance(value, str | bytes | bytearray):
+    if not holds_items(value):
         raise wrong_type(name, "an iterable of user ids", value)
     found = list(islice(value, limit + 1))
     if len(found) > limit:
