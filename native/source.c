@@ -1,0 +1,82 @@
+#include "source.h"
+
+#include <stdlib.h>
+
+int source_from_memtable(source *from, const qim_memtable *table, int tree) {
+    *from = (source){.spent = true, .table = table, .tree = tree};
+    from->item_count = qim_memtable_keys(table, tree);
+    from->items = tree == QIM_POSTINGS ? inbox_sorted(&table->postings)
+                                       : rowtable_sorted(&table->trees[tree]);
+    return from->items ? QIM_OK : QIM_NO_MEMORY;
+}
+
+void source_from_run(source *from, uint64_t salt, uint64_t file_number, uint64_t size) {
+    *from = (source){.spent = true, .place = {salt, file_number, 0}, .size = size};
+}
+
+void source_free(source *from) {
+    free(from->items);
+    buffer_free(&from->input);
+    buffer_free(&from->scratch);
+}
+
+int source_feed(source *from, slice data) {
+    buffer *input = &from->input;
+    input->len -= from->consumed;
+    if (from->consumed) memmove(input->data, input->data + from->consumed, input->len);
+    from->consumed = 0;
+    write_bytes(input, data);
+    return input->failed ? QIM_NO_MEMORY : QIM_OK;
+}
+
+static void advance_in_memtable(source *from) {
+    while (from->next_item < from->item_count) {
+        const void *item = from->items[from->next_item++];
+        if (from->tree == QIM_POSTINGS) {
+            from->current.key = inbox_key(&from->table->postings, item, from->key);
+            return;
+        }
+        if (node_read(item, UINT64_MAX, &from->current)) return;
+    }
+    from->ended = true;
+}
+
+/* Every frame is checked, though only data frames are used. */
+static int next_frame(source *from) {
+    uint64_t left = from->size - from->place.offset;
+    size_t held = from->input.len - from->consumed;
+    if (left < FRAME_HEADER_BYTES) return QIM_CORRUPT;
+    if (held < FRAME_HEADER_BYTES) return QIM_MERGE_HUNGRY;
+    slice frame = {from->input.data + from->consumed, 0}, raw;
+    frame.len = frame_length(frame.at);
+    if (!frame.len || frame.len > left) return QIM_CORRUPT;
+    if (held < frame.len) return QIM_MERGE_HUNGRY;
+    frame_kind kind;
+    int status = frame_read(frame, from->place, &from->scratch, &kind, &raw);
+    if (status) return status;
+    from->consumed += frame.len;
+    from->place.offset += frame.len;
+    from->ended = kind == FRAME_TOP;
+    if (from->ended != (from->place.offset == from->size)) return QIM_CORRUPT;
+    if (kind == FRAME_DATA) rows_open(&from->rows, raw);
+    return QIM_OK;
+}
+
+int source_advance(source *from) {
+    if (from->table) advance_in_memtable(from);
+    else {
+        while (!from->ended && !rows_next(&from->rows)) {
+            int status = from->rows.in.bad ? QIM_CORRUPT : next_frame(from);
+            if (status) return status;
+        }
+        from->current = from->rows.current;
+    }
+    from->spent = false;
+    return QIM_OK;
+}
+
+bool source_postings(const source *from, postings *list) {
+    if (!from->table) return postings_decode(list, &from->current, 0, SIZE_MAX);
+    inbox_read(&from->table->postings, from->items[from->next_item - 1], UINT64_MAX, 0, list);
+    return true;
+}

@@ -1,0 +1,159 @@
+"""Which memtables and runs are current, and the one way to change that durably."""
+
+import asyncio
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+from msgspec.structs import replace
+
+from qim_store.contracts import BackendOptions
+from qim_store.lsm import _manifest
+from qim_store.lsm._directory import Directory, wal_name
+from qim_store.lsm._disk import Workers
+from qim_store.lsm._manifest import Manifest
+from qim_store.lsm._merge import Merge, MergeRules
+from qim_store.lsm._reader import Reader
+from qim_store.lsm._settings import Settings
+from qim_store.lsm._version import Memtable, Run, Tree, Version
+
+PARTITION_COUNT = 4_096
+_TIMED_TREES = (Tree.CLAIMS, Tree.MESSAGES)  # their stamps are times of expiry
+_TIMED_PARTITIONS = 4
+
+Change = Mapping[Tree, tuple[Sequence[Run], Run | None]]  # the runs that go, and the one that comes
+
+
+class ManifestInDoubt(Exception):
+    """Either of two manifests may be the one that survives a crash."""
+
+
+class Catalog:
+    def __init__(
+        self,
+        directory: Directory,
+        settings: Settings,
+        options: BackendOptions,
+        manifest: Manifest,
+        reader: Reader,
+        workers: Workers,
+    ) -> None:
+        self.directory = directory
+        self.manifest = manifest
+        self.on_change: Callable[[], None] = lambda: None
+        self._settings = settings
+        self._options = options
+        self._reader = reader
+        self._workers = workers
+        self._next_file = manifest.next_file
+        self._thresholds = [array("Q", bytes(8 * PARTITION_COUNT)) for _ in Tree]
+        self._lock = asyncio.Lock()
+        self._in_doubt = False
+        self._retiring: set[asyncio.Task[None]] = set()
+
+    @property
+    def version(self) -> Version:
+        return self._reader.version
+
+    def new_file_number(self) -> int:
+        self._next_file += 1
+        return self._next_file - 1
+
+    def set_memtables(self, memtables: Sequence[Memtable]) -> None:
+        self._reader.version = Version(self.version.cache, memtables, self.version.trees)
+
+    def retire_stamps(self, tree: Tree, partition: int, through: int) -> None:
+        """Let merges drop rows. The reason for it must be durable, or a crash would undo it."""
+        thresholds = self._thresholds[tree]
+        thresholds[partition] = max(thresholds[partition], through)
+
+    def thresholds(self, tree: Tree) -> "array[int]":
+        thresholds = self._thresholds[tree][:]
+        if tree in _TIMED_TREES:
+            now_ms = max(0, self._options.now_ms())
+            thresholds[:_TIMED_PARTITIONS] = array("Q", [now_ms] * _TIMED_PARTITIONS)
+        return thresholds
+
+    def new_merge(
+        self, tree: Tree, source: Memtable | Sequence[Run], in_use: bytearray | None = None
+    ) -> Merge:
+        runs = self.version.trees[tree]
+        if isinstance(source, Memtable):
+            has_older, hidden_bytes = bool(runs), source.hidden_bytes[tree]
+        else:
+            has_older = source[-1] is not runs[-1]
+            hidden_bytes = sum(run.info.hidden_bytes for run in source)
+        rules = MergeRules(
+            self.manifest.salt,
+            self._settings.block_size,
+            self._options.mailbox_max_entries,
+            self.thresholds(tree),
+            # In the other trees a key's stamp never falls, so what a dead row hides is dead too.
+            keep_tombstones=has_older and tree is Tree.MESSAGES,
+            in_use=in_use,
+        )
+        number = self.new_file_number()
+        return Merge(self.directory, tree, number, rules, source, hidden_bytes if has_older else 0)
+
+    async def install(
+        self,
+        change: Change,
+        *,
+        flushed: Memtable | None = None,
+        wal: int | None = None,
+        trimmed_entries: int = 0,
+    ) -> None:
+        """After any error but ManifestInDoubt, nothing has changed."""
+        async with self._lock:
+            if self._in_doubt:
+                raise ManifestInDoubt("an earlier manifest could not be published")
+            trees = [list(runs) for runs in self.version.trees]
+            for tree, (old, new) in change.items():
+                start = trees[tree].index(old[0]) if old else 0
+                trees[tree][start : start + len(old)] = [] if new is None else [new]
+            manifest = replace(
+                self.manifest,
+                next_file=self._next_file,
+                wal=self.manifest.wal if wal is None else wal,
+                trees=[[run.info for run in runs] for runs in trees],
+                trimmed_entries=max(0, self.manifest.trimmed_entries + trimmed_entries),
+            )
+            await self._workers.run(partial(_manifest.stage, self.directory, manifest))
+            self._in_doubt = True
+            try:
+                await self._workers.run(partial(_manifest.publish, self.directory))
+            except OSError as error:
+                raise ManifestInDoubt(f"the manifest could not be published: {error}") from error
+            self._in_doubt = False
+            self.manifest = manifest
+            memtables = [table for table in self.version.memtables if table is not flushed]
+            self._reader.version = Version(self.version.cache, memtables, trees)
+        self.on_change()
+        # Removals come last: until now, a crash would have needed these files.
+        gone = [run for old, _ in change.values() for run in old]
+        names = [run.name for run in gone] + (
+            [wal_name(flushed.wal)] if flushed and flushed.wal else []
+        )
+        await self._workers.run(lambda: list(map(self.directory.discard, names)))
+        if gone:
+            self._retiring.add(task := asyncio.create_task(self._close_runs(gone)))
+            task.add_done_callback(self._retiring.discard)
+
+    async def close(self) -> None:
+        await self._close_runs(list(self.version.runs.values()))
+        if self._retiring:
+            await asyncio.wait(self._retiring)
+        self._reader.version = Version(self.version.cache, (), [()] * len(Tree))
+
+    async def _close_runs(self, runs: Sequence[Run]) -> None:
+        # A descriptor closed under a read could be reused, and the read see another file.
+        while any(run.readers for run in runs):
+            await self._reader.finished_waiting.wait()
+        await self._workers.run(partial(_close_files, runs))
+
+
+def _close_files(runs: Sequence[Run]) -> None:
+    for run in runs:
+        with suppress(OSError):  # it was synced long ago, so nothing is at stake
+            run.file.close()

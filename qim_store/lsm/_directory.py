@@ -1,0 +1,94 @@
+"""The store's directory: its files' names, and its lock."""
+
+import os
+import posixpath
+import re
+import socket
+from contextlib import suppress
+
+from qim_store._model.errors import CorruptEntry, StoreLocked
+from qim_store.lsm._disk import Disk, File
+
+LOCK = "LOCK"
+MANIFEST = "MANIFEST"
+NEXT_MANIFEST = "MANIFEST.next"
+_NUMBERED = re.compile(r"([0-9]{6,18})\.(run|wal)")
+
+
+def run_name(number: int) -> str:
+    return f"{number:06}.run"
+
+
+def wal_name(number: int) -> str:
+    return f"{number:06}.wal"
+
+
+class Directory:
+    """Its methods block."""
+
+    def __init__(self, disk: Disk, path: str) -> None:
+        self.disk = disk
+        self.path = path
+
+    def path_of(self, name: str) -> str:
+        return posixpath.join(self.path, name)
+
+    def damaged(self, name: str, what: str) -> CorruptEntry:
+        return CorruptEntry(f"{self.path_of(name)} {what}; restore the store from a backup")
+
+    def lock(self) -> File:
+        try:
+            holder = f"process {os.getpid()} on {socket.gethostname()}"
+            return self.disk.lock(self.path_of(LOCK), holder)
+        except BlockingIOError as taken:
+            raise StoreLocked(
+                f"{self.path} is open in {taken.strerror or 'another process'}. An lsm:// store "
+                "has one handle at a time: share that one, or close it first."
+            ) from None
+
+    def numbered_files(self) -> dict[str, int]:
+        """Ours alone. Nothing else in the directory is ever touched."""
+        found = {}
+        for name in self.disk.list_dir(self.path):
+            if match := _NUMBERED.fullmatch(name):
+                number = int(match[1])
+                if name in (run_name(number), wal_name(number)):
+                    found[name] = number
+        return found
+
+    def create(self, name: str) -> File:
+        return self.disk.create(self.path_of(name))
+
+    def open(self, name: str) -> File:
+        try:
+            return self.disk.open(self.path_of(name))
+        except FileNotFoundError:
+            raise self.damaged(name, "is missing") from None
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            file = self.disk.open(self.path_of(name))
+        except FileNotFoundError:
+            return None
+        try:
+            return file.read_all(0, file.size())
+        finally:
+            file.close()
+
+    def discard(self, name: str) -> None:
+        """Remove a file that nothing refers to. If that fails, the next open removes it."""
+        with suppress(OSError):
+            self.disk.remove(self.path_of(name))
+
+    def sync(self) -> None:
+        self.disk.sync_dir(self.path)
+
+    def sync_ancestors(self) -> None:
+        """Any of them may be new, even if it was an earlier attempt that made it."""
+        path = self.path
+        while (parent := posixpath.dirname(path)) != path:
+            path = parent
+            try:
+                self.disk.sync_dir(path)
+            except PermissionError:
+                return  # not ours, so neither it nor those above it were made for this store

@@ -1,0 +1,56 @@
+"""Where everything lies in the trees, and how writes are encoded. Numbers are big-endian.
+
+A key starts with its two-byte partition. The keys of postings, payloads and progress, which C
+builds, are in native/row.h.
+"""
+
+from collections.abc import Sequence
+from typing import Final
+
+import msgspec
+
+from qim_store._native import lib
+from qim_store.lsm._version import Tree
+
+Row = tuple[bytes, bytes | None, int]  # key, value or tombstone, stamp
+
+END: Final = b"\xff" * 32  # above every suffix
+
+# Tree.STATE
+HEAD: Final = b"\0\0"  # conversation
+READ_POSITION: Final = b"\0\1"  # conversation, user
+SHARD_STATE: Final = b"\0\2"  # shard
+STREAM_STATE: Final = b"\0\3"  # stream + 1
+PROJECTION_CHECKPOINT: Final = b"\0\4"  # shard
+FACT: Final = b"\0\5"  # name
+UNPUBLISHED_FLOOR: Final = b"\0\6"
+
+# Tree.CLAIMS. The stamp is the time of expiry.
+CLAIM: Final = b"\0\0"  # tenant, sender, client_message_id
+
+# Tree.MESSAGES. The stamp is the time of expiry, if any.
+MESSAGE: Final = b"\0\0"  # conversation, seq
+BODY: Final = b"\0\1"  # conversation, seq
+TRANSITION: Final = b"\0\2"  # conversation, user, seq, joined
+SESSION: Final = b"\0\3"  # user, conversation
+
+# Tree.LOGS. Partitions 0 to 1,024 are the streams, each key the offset after its row's records.
+STRETCH: Final = b"\x08\0"  # stream + 1, first offset
+UNPUBLISHED_PARTITION: Final = 0x0801  # batch number, which is also the stamp
+ARRIVAL_PARTITIONS: Final = 0x0C00  # plus the shard; time. The stamp is the last seq then.
+
+# Recipients are arrays, which go out as the bytes that they hold.
+encode_op = msgspec.msgpack.Encoder(enc_hook=memoryview).encode
+
+
+def put(tree: Tree, rows: Sequence[Row]) -> bytes:
+    return encode_op((lib.QIM_OP_PUT, tree, rows))
+
+
+def put_each(tree: Tree, prefix: bytes, users: bytes, suffix: bytes, value: bytes) -> bytes:
+    """The same value under prefix + user + suffix, for each of the packed users."""
+    return encode_op((lib.QIM_OP_PUT_EACH, tree, prefix, users, suffix, value))
+
+
+def numbered(partition: int, number: int) -> bytes:
+    return partition.to_bytes(2) + number.to_bytes(8)

@@ -1,0 +1,179 @@
+"""CommitLog on the engine. A row holds the records of one append to one stream."""
+
+import asyncio
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+from qim_store._model import checks
+from qim_store._model.constants import KIB, MIB
+from qim_store._model.cursors import STRETCH_TOKEN_BYTES
+from qim_store._model.errors import CorruptEntry
+from qim_store._model.records import Codec, Record, encode
+from qim_store.contracts import OUTBOX, Backend, CommitLog, LogBounds, LogSlice
+from qim_store.lsm import _keys
+from qim_store.lsm._engine import Engine
+from qim_store.lsm._version import Tree
+
+_ROW_MAX_BYTES = 256 * KIB
+_ROWS_PER_SCAN = 8
+_READ_MAX_BYTES = 2 * MIB
+
+
+class _LogRow(Record, frozen=True):
+    offset: int
+    records: Sequence[bytes]
+
+
+class _Stretch(Record, frozen=True):
+    offset: int
+    token: bytes
+
+
+class _StreamState(Record, frozen=True):
+    first: int = 0
+    checkpoint: int = 0
+
+
+_ROWS = Codec(_LogRow)
+_STRETCHES = Codec(_Stretch)
+_STATES = Codec(_StreamState)
+
+
+class _Stream:
+    def __init__(self, number: int) -> None:
+        self.partition = number - OUTBOX
+        self.name = self.partition.to_bytes(2)
+        self.first = self.end = self.checkpoint = 0
+        self.stretch: _Stretch | None = None  # the newest
+        self.grew = asyncio.Event()
+
+    def state_op(self, first: int, checkpoint: int) -> bytes:
+        value = encode(_StreamState(first, checkpoint))
+        return _keys.put(Tree.STATE, [(_keys.STREAM_STATE + self.name, value, 0)])
+
+    def stretches_through(self, offset: int) -> tuple[bytes, bytes]:
+        prefix = _keys.STRETCH + self.name
+        return prefix, prefix + (offset + 1).to_bytes(8)
+
+
+class LsmLog(CommitLog):
+    def __init__(self, backend: Backend, engine: Engine) -> None:
+        super().__init__(backend)
+        self._engine = engine
+        self._streams = {number: _Stream(number) for number in range(OUTBOX, backend.shards)}
+        # These files may be a copy of an earlier state, so every open starts a new stretch.
+        self._token = os.urandom(STRETCH_TOKEN_BYTES)
+
+    async def load_state(self) -> None:
+        reader, streams = self._engine.reader, list(self._streams.values())
+        states = await reader.get(Tree.STATE, [_keys.STREAM_STATE + s.name for s in streams])
+        spans = [(stream.name, stream.name + _keys.END) for stream in streams]
+        last_keys = await reader.scan(Tree.LOGS, spans, 1, backward=True, keys=True)
+        for stream, state, keys in zip(streams, _STATES.optional(states), last_keys, strict=True):
+            if state is not None:
+                stream.first, stream.checkpoint = state.first, state.checkpoint
+            stream.end = max(stream.first, int.from_bytes(keys[0][2:]) if keys else 0)
+            stream.stretch = await self._stretch_at(stream, stream.end)
+            self._engine.catalog.retire_stamps(Tree.LOGS, stream.partition, stream.first)
+
+    async def append(self, records: Mapping[int, Sequence[bytes]]) -> None:
+        await self._engine.admit()
+        rows: list[_keys.Row] = []
+        grown = []
+        for number, added in records.items():
+            stream = self._stream(number)
+            if not added:
+                continue
+            end, stretch = stream.end, stream.stretch
+            if stretch is None or stretch.token != self._token:
+                stretch = _Stretch(end, self._token)
+                rows.append((_keys.STRETCH + stream.name + end.to_bytes(8), encode(stretch), 0))
+            for part in _parts(added):
+                value = encode(_LogRow(end, part))
+                end += len(part)
+                rows.append((stream.name + end.to_bytes(8), value, end))
+            grown.append((stream, end, stretch))
+        if rows:
+            self._engine.write(_keys.put(Tree.LOGS, rows))
+        for stream, end, stretch in grown:
+            stream.end, stream.stretch = end, stretch
+            stream.grew.set()
+
+    async def read(self, stream: int, offset: int, limit: int) -> LogSlice:
+        source = self._stream(stream)
+        while offset == source.end:
+            source.grew.clear()
+            await source.grew.wait()
+            self._engine.check_open()
+        records: list[bytes] = []
+        size = 0
+        while len(records) < limit and size < _READ_MAX_BYTES:
+            at = offset + len(records)
+            if not source.first <= at < source.end:
+                if not records:
+                    (await self.bounds(stream)).check(stream, at)
+                break
+            span = source.name + (at + 1).to_bytes(8), source.name + _keys.END
+            (values,) = await self._engine.reader.scan(
+                Tree.LOGS, [span], _ROWS_PER_SCAN, latest=True
+            )
+            for value in values or [encode(_LogRow(source.end, ()))]:
+                row, at = _ROWS.one(value), offset + len(records)
+                if row.offset > at:
+                    raise CorruptEntry(f"the log has lost offset {at}; restore from a backup")
+                records += row.records[at - row.offset :]
+                size += len(value)
+                if len(records) >= limit:
+                    break
+        del records[limit:]
+        return LogSlice(range(offset, offset + len(records)), records)
+
+    async def bounds(self, stream: int) -> LogBounds:
+        source = self._stream(stream)
+        return LogBounds(source.first, source.end, source.checkpoint)
+
+    async def save_checkpoint(self, stream: int, offset: int) -> None:
+        target = self._stream(stream)
+        await self._engine.admit()
+        if offset > target.checkpoint:
+            self._engine.write(target.state_op(target.first, offset))
+            target.checkpoint = offset
+
+    async def trim(self, stream: int, before: int) -> None:
+        target = self._stream(stream)
+        await self._engine.admit()
+        if (first := min(before, target.end)) > target.first:
+            retire = partial(self._engine.catalog.retire_stamps, Tree.LOGS, target.partition, first)
+            self._engine.write(target.state_op(first, target.checkpoint), retire)
+            target.first = first
+
+    async def stretch_token(self, stream: int, offset: int) -> bytes | None:
+        source = self._stream(stream)
+        stretch = source.stretch
+        if stretch is not None and offset < stretch.offset:
+            stretch = await self._stretch_at(source, offset)
+        return None if stretch is None or offset >= source.end else stretch.token
+
+    def wake_readers(self) -> None:
+        for stream in self._streams.values():
+            stream.grew.set()
+
+    async def _stretch_at(self, stream: _Stream, offset: int) -> _Stretch | None:
+        span = stream.stretches_through(offset)
+        (values,) = await self._engine.reader.scan(Tree.LOGS, [span], 1, latest=True, backward=True)
+        return _STRETCHES.one(values[0]) if values else None
+
+    def _stream(self, number: int) -> _Stream:
+        self._engine.check_open()
+        if number not in self._streams:
+            checks.integer("stream", number, OUTBOX, self.backend.shards - 1)
+        return self._streams[number]
+
+
+def _parts(records: Sequence[bytes]) -> Iterator[Sequence[bytes]]:
+    if len(records) == 1 or sum(map(len, records)) <= _ROW_MAX_BYTES:
+        yield records
+    else:
+        yield from _parts(records[: len(records) // 2])
+        yield from _parts(records[len(records) // 2 :])

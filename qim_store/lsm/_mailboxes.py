@@ -1,0 +1,222 @@
+"""MailboxStore on the engine."""
+
+import os
+from collections.abc import Sequence
+
+import msgspec
+
+from qim_store._model import checks, ids, routing, watermarks
+from qim_store._model.mailbox import check_deliveries, check_dispatch_id
+from qim_store._model.records import encode
+from qim_store._model.shard_state import PROGRESS, SHARD_STATES, Progress, ShardState
+from qim_store._native import lib
+from qim_store.contracts import (
+    AppendMailboxBatch,
+    ApplyResult,
+    Backend,
+    BackendOptions,
+    Delivery,
+    DispatchManifest,
+    DispatchProgress,
+    DispatchReceipt,
+    DurabilityReceipt,
+    Fence,
+    LaneWatermark,
+    MailboxPage,
+    MailboxRangeQuery,
+    MailboxStore,
+    WatermarkAdvance,
+)
+from qim_store.lsm import _keys
+from qim_store.lsm._engine import Engine
+from qim_store.lsm._reader import Refusal
+from qim_store.lsm._shard import Shard, state_key
+from qim_store.lsm._version import Tree
+
+_POSTING_BYTES = 2  # about what one entry takes in a run
+_decode_page = msgspec.msgpack.Decoder(MailboxPage).decode
+_decode_floor = msgspec.msgpack.Decoder(tuple[int, int]).decode
+
+
+def _progress_key(shard: int, dispatch_id: bytes) -> bytes:
+    return shard.to_bytes(2) + dispatch_id
+
+
+def _progress_op(shard: int, dispatch_id: bytes, progress: Progress) -> bytes:
+    row = _progress_key(shard, dispatch_id), encode(progress), progress.observed_seq
+    return _keys.put(Tree.PROGRESS, [row])
+
+
+class LsmMailboxStore(MailboxStore):
+    def __init__(self, backend: Backend, engine: Engine, options: BackendOptions) -> None:
+        super().__init__(backend)
+        self._engine = engine
+        self._reader = engine.reader
+        self._now_ms = options.now_ms
+        self._retention_ms = options.mailbox_retention_ms
+        self._cap = options.mailbox_max_entries
+        self._shards: list[Shard] = []
+
+    async def load_state(self) -> None:
+        rows = await self._reader.get(Tree.STATE, list(map(state_key, range(self.shards))))
+        for number, state in enumerate(SHARD_STATES.optional(rows)):
+            self._shards.append(Shard(self._engine, number, state or ShardState()))
+        self._engine.on_tick.append(self._store_horizons)
+
+    async def claim_shard(self, shard: int, *, shard_epoch: int | None = None) -> Fence:
+        own = self._shards[self._check_shard(shard)]
+        await self._engine.admit()
+        own.write(state := own.latest.claimed(os.urandom(16), shard_epoch))
+        await self._engine.barrier()
+        return state.fence(shard)
+
+    async def begin_dispatch(self, fence: Fence, manifest: DispatchManifest) -> DispatchReceipt:
+        own = self._shards[self._check_fence(fence)]
+        manifest.check()
+        await self._engine.admit()
+        async with own.lock:
+            known = await self._progress(own, manifest.dispatch_id, latest=True)
+            own.latest.check_fence(fence)
+            state, progress = own.latest.begin(manifest, known, self._now_ms())
+            if begun := state is not own.latest:
+                own.write(state, _progress_op(own.number, manifest.dispatch_id, progress))
+        await self._engine.barrier()
+        return progress.receipt(fresh=begun and known is None)
+
+    async def append_batch(self, batch: AppendMailboxBatch) -> DurabilityReceipt:
+        self._check_batch(batch)
+        own = self._shards[batch.shard]
+        content = batch.mailbox_seq, batch.tenant_id, batch.recipients, batch.payload
+        entries = _keys.encode_op((lib.QIM_OP_APPEND, own.number, *content))
+        await self._engine.admit()
+        async with own.lock:
+            known = await self._progress(own, batch.dispatch_id, latest=True)
+            if changed := own.latest.append(batch, known):
+                state, progress = changed
+                own.write(state, entries + _progress_op(own.number, batch.dispatch_id, progress))
+        await self._engine.barrier()
+        return DurabilityReceipt(self.backend.durability)
+
+    async def advance_watermark(self, advance: WatermarkAdvance) -> None:
+        own = self._shards[self._check_fence(advance.fence)]
+        advance.check()
+        await self._engine.admit()
+        own.write(own.latest.advanced(advance))
+        await self._engine.barrier()
+
+    async def apply_dispatches(
+        self,
+        fence: Fence,
+        deliveries: Sequence[Delivery],
+        *,
+        lanes: Sequence[int] | None = None,
+        patience: float | None = None,
+    ) -> ApplyResult:
+        """One write, when every dispatch is new and no lane is behind."""
+        own = self._shards[self._check_fence(fence)]
+        check_deliveries(deliveries)
+        if lanes is None and deliveries:
+            base = ids.mailbox_seq(fence.shard_epoch, 0)
+            seqs = [base + delivery.log_offset for delivery in deliveries]
+            op = _keys.encode_op((lib.QIM_OP_DELIVER, own.number, base, deliveries))
+            await self._engine.admit()
+            async with own.lock:
+                fused = await self._is_fresh(op)
+                state = own.latest
+                state.check_fence(fence)
+                if fused := fused and not state.unpassed and seqs[0] - base > state.begun_offset:
+                    own.write(state.passed(seqs[-1] - base, self._now_ms()), op)
+            if fused:
+                await self._engine.barrier()
+                return ApplyResult(seqs, {})
+        return await super().apply_dispatches(fence, deliveries, lanes=lanes, patience=patience)
+
+    async def dispatch_progress(self, shard: int, dispatch_id: bytes) -> list[DispatchProgress]:
+        own = self._shards[self._check_shard(shard)]
+        check_dispatch_id(dispatch_id)
+        progress = await self._progress(own, dispatch_id, latest=False)
+        return progress.by_lane() if progress else []
+
+    async def lane_watermarks(self, shard: int) -> list[LaneWatermark]:
+        return watermarks.unpack(self._shards[self._check_shard(shard)].durable.packed_watermarks)
+
+    async def range_scan(self, query: MailboxRangeQuery) -> MailboxPage:
+        query.check()
+        tenant, user, after = query.tenant_id, query.user_id, query.after_seq
+        shard, visible_seq, horizon = await self._locate(tenant, user)
+        try:
+            return await self._reader.call(
+                lib.qim_page,
+                Tree.POSTINGS,
+                False,
+                _decode_page,
+                self._reader.version.views[Tree.PAYLOADS],
+                shard,
+                tenant,
+                user,
+                -1 if after is None else after,
+                min(visible_seq, query.up_to_seq),
+                horizon,
+                self._cap,
+                query.max_items,
+                query.max_bytes,
+            )
+        except Refusal as refusal:
+            raise self._expired(refusal.floor) from None
+
+    async def truncate_before(self, tenant_id: int, user_id: int, before: int) -> int:
+        self.shard_of(tenant_id, user_id)
+        checks.identifier("before", before)
+        await self._engine.admit()
+        shard, visible_seq, horizon = await self._locate(tenant_id, user_id)
+        through = max(horizon, min(before - 1, visible_seq))
+        arguments = shard, tenant_id, user_id, through, self._cap
+        floor, dropped = await self._reader.call(
+            lib.qim_floor, Tree.POSTINGS, True, _decode_floor, *arguments
+        )
+        if dropped:
+            self._engine.write(_keys.encode_op((lib.QIM_OP_TRIM, shard, floor, tenant_id, user_id)))
+            self._engine.hide(Tree.POSTINGS, _POSTING_BYTES * dropped)
+        await self._engine.barrier()
+        return floor
+
+    async def forget_progress(self, shard: int, before_offset: int) -> None:
+        own = self._shards[self._check_shard(shard)]
+        await self._engine.admit()
+        if (state := own.latest.forgetting(before_offset)) != own.latest:
+            own.write(state)
+        await self._engine.barrier()
+
+    async def _is_fresh(self, op: bytes) -> bool:
+        try:
+            await self._reader.call(
+                lib.qim_check_fresh, Tree.PROGRESS, True, len, op, len(op), self.shards
+            )
+        except Refusal:
+            return False
+        return True
+
+    async def _progress(self, own: Shard, dispatch_id: bytes, *, latest: bool) -> Progress | None:
+        key = _progress_key(own.number, dispatch_id)
+        (progress,) = PROGRESS.optional(await self._reader.get(Tree.PROGRESS, [key], latest=latest))
+        return (own.latest if latest else own.durable).remembered(progress)
+
+    async def _locate(self, tenant: int, user: int) -> tuple[int, int, int]:
+        """The user's shard, watermark and horizon. Start the read with no await in between."""
+        self._engine.check_open()
+        shard, lane = routing.route(tenant, user, self.shards)
+        own = self._shards[shard]
+        await self._expire(own)
+        seqs, horizon = own.visible()
+        return shard, seqs[lane], horizon
+
+    async def _expire(self, own: Shard) -> None:
+        if self._retention_ms is not None:
+            now_ms = self._now_ms()
+            if own.next_expiry_ms <= now_ms - self._retention_ms:
+                await own.expire(now_ms - self._retention_ms, now_ms)
+
+    async def _store_horizons(self) -> None:
+        for own in self._shards:
+            await self._expire(own)
+            own.store_horizon()

@@ -1,0 +1,210 @@
+"""Background work: flushing frozen memtables, and merging runs.
+
+Each job is a task that runs short steps on a thread, so a long merge neither holds up a short
+one nor delays closing. A job that fails removes its output and is tried again later.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
+from typing import Any
+
+from qim_store._model.constants import KIB, MIB
+from qim_store._model.errors import CorruptEntry
+from qim_store._native import lib
+from qim_store.lsm import _policy
+from qim_store.lsm._catalog import Catalog, Change, ManifestInDoubt
+from qim_store.lsm._disk import Workers
+from qim_store.lsm._merge import Merge
+from qim_store.lsm._version import Memtable, Run, Tree
+
+logger = logging.getLogger("qim_store")
+
+_MAX_MERGES = 4
+_OTHER_FILES = 4 + _MAX_MERGES  # the lock, two logs, the manifest, and merges' output
+_CROWDED = 0.75
+
+
+class _Stopped(Exception):
+    pass
+
+
+class Maintenance:
+    def __init__(
+        self,
+        catalog: Catalog,
+        flusher: Workers,
+        merger: Workers,
+        max_open_files: int,
+        on_fatal: Callable[[Exception], None],
+    ) -> None:
+        self.error: Exception | None = None  # why jobs are on hold until `retry`
+        self._catalog = catalog
+        self._flusher = flusher
+        self._merger = merger
+        self._max_runs = max_open_files - _OTHER_FILES
+        self._on_fatal = on_fatal
+        self._flushing: asyncio.Task[None] | None = None
+        self._merging: set[asyncio.Task[None]] = set()
+        self._busy: set[Run] = set()
+        self._stopped = False
+
+    @property
+    def crowded(self) -> bool:
+        return len(self._catalog.version.runs) + len(Tree) > _CROWDED * self._max_runs
+
+    def retry(self) -> None:
+        self.error = None
+        self.poke()
+
+    def poke(self, *, quiet: bool = False) -> None:
+        """Start whatever is due. A quiet store can afford to merge for smaller gains."""
+        if self._stopped or self.error is not None:
+            return
+        version = self._catalog.version
+        oldest = version.memtables[-1]
+        has_room = len(version.runs) + len(Tree) <= self._max_runs
+        if self._flushing is None and oldest.next_wal and has_room:
+            self._flushing = self._start(self.flush(oldest, oldest.next_wal), quiet)
+        if self._sweep_is_due() and len(self._merging) < _MAX_MERGES:
+            postings, payloads = version.trees[Tree.POSTINGS], version.trees[Tree.PAYLOADS]
+            self._busy.update(postings, payloads)
+            self._merging.add(self._start(self._sweep(postings, payloads), quiet))
+        for tree in sorted(Tree, key=lambda tree: -len(version.trees[tree])):
+            if len(self._merging) < _MAX_MERGES and (runs := self._pick(tree, quiet)):
+                self._busy.update(runs)
+                self._merging.add(self._start(self._compact(tree, runs), quiet))
+
+    async def idle(self) -> None:
+        """Until no job is running."""
+        while jobs := self._merging | ({self._flushing} if self._flushing else set()):
+            await asyncio.wait(jobs)
+            await asyncio.sleep(0)  # a finished job's callback may start the next
+
+    async def stop(self) -> None:
+        """A flush under way finishes, and merges are abandoned."""
+        self._stopped = True
+        await self.idle()
+
+    async def flush(self, memtable: Memtable, next_wal: int) -> None:
+        """Move the oldest memtable into runs. `next_wal` is where recovery starts after that."""
+        merges = {
+            tree: self._catalog.new_merge(tree, memtable)
+            for tree in Tree
+            if lib.qim_memtable_keys(memtable.handle, tree)
+        }
+
+        def write_runs() -> None:
+            for merge in merges.values():
+                while not merge.step():
+                    pass
+
+        async def job() -> None:
+            await self._flusher.run(write_runs)
+            change: Change = {tree: ((), merge.run) for tree, merge in merges.items()}
+            trimmed = sum(merge.trimmed_entries for merge in merges.values())
+            await self._catalog.install(
+                change, flushed=memtable, wal=next_wal, trimmed_entries=trimmed
+            )
+
+        await self._or_abandon(job(), list(merges.values()))
+
+    def _pick(self, tree: Tree, quiet: bool) -> Sequence[Run]:
+        runs = self._catalog.version.trees[tree]
+        infos = [None if run in self._busy else run.info for run in runs]
+        is_payloads = tree is Tree.PAYLOADS
+        choice = _policy.full_tier(infos, _policy.PAYLOAD_FAN_IN if is_payloads else _policy.FAN_IN)
+        if choice is None and self.crowded:
+            choice = _policy.cheapest(infos)
+        if choice is None and quiet and not is_payloads:
+            choice = _policy.everything(infos)
+        if choice is None and runs:
+            share = _policy.GARBAGE_WHEN_QUIET if quiet else _policy.GARBAGE_WHEN_BUSY
+            choice = _policy.mostly_dead(infos, self._catalog.thresholds(tree), share)
+        return () if choice is None else runs[choice]
+
+    async def _compact(
+        self, tree: Tree, runs: Sequence[Run], in_use: bytearray | None = None
+    ) -> None:
+        merge = self._catalog.new_merge(tree, runs, in_use)
+
+        async def job() -> None:
+            while not await self._merger.run(merge.step):
+                if self._stopped:
+                    raise _Stopped
+            change = {tree: (runs, merge.run)}
+            await self._catalog.install(change, trimmed_entries=merge.trimmed_entries)
+
+        try:
+            await self._or_abandon(job(), [merge])
+        except CorruptEntry:
+            runs = ()  # they stay busy: merging them again would only fail again
+            raise
+        finally:
+            self._busy.difference_update(runs)
+
+    def _sweep_is_due(self) -> bool:
+        trees, trimmed = self._catalog.version.trees, self._catalog.manifest.trimmed_entries
+        kept = sum(run.info.entries for run in trees[Tree.POSTINGS])
+        return (
+            trimmed > _policy.GARBAGE_WHEN_QUIET * (kept + trimmed)
+            and 0 < len(trees[Tree.POSTINGS]) <= lib.QIM_MAX_RUNS
+            and not self.crowded
+            and self._busy.isdisjoint(trees[Tree.POSTINGS] + trees[Tree.PAYLOADS])
+        )
+
+    async def _sweep(self, postings: Sequence[Run], payloads: Sequence[Run]) -> None:
+        """Drop the payloads that trims and caps have left unused.
+
+        A payload is flushed with its postings, so these postings are all that can need these
+        payloads.
+        """
+        rows = sum(run.info.rows for run in payloads)
+        in_use = bytearray(min(max(2 * rows, 64 * KIB), 32 * MIB))
+        left = list(payloads)
+        try:
+            await self._compact(Tree.POSTINGS, postings, in_use)
+            swept = self._catalog.manifest.trimmed_entries
+            while left:
+                await self._compact(Tree.PAYLOADS, [left.pop()], in_use)
+            await self._catalog.install({}, trimmed_entries=-swept)
+        finally:
+            self._busy.difference_update(left)
+
+    async def _or_abandon(self, job: Coroutine[Any, Any, None], merges: Sequence[Merge]) -> None:
+        try:
+            await job
+        except ManifestInDoubt:
+            for merge in merges:
+                if merge.run is not None:
+                    with suppress(OSError):
+                        await self._flusher.run(merge.run.file.close)
+            raise
+        except Exception:
+            for merge in merges:
+                with suppress(OSError):
+                    await self._flusher.run(merge.abandon)
+            raise
+
+    def _start(self, job: Coroutine[Any, Any, None], quiet: bool) -> asyncio.Task[None]:
+        def finished(task: asyncio.Task[None]) -> None:
+            self._merging.discard(task)
+            if task is self._flushing:
+                self._flushing = None
+            if task.cancelled():  # the loop is shutting down around a store left open
+                self._stopped = True
+            elif isinstance(error := task.exception(), ManifestInDoubt):
+                self._stopped = True
+                self._on_fatal(error)
+            elif isinstance(error, Exception) and not isinstance(error, _Stopped):
+                logger.error(
+                    "background work in %s failed: %s", self._catalog.directory.path, error
+                )
+                self.error = error
+                self._catalog.on_change()
+            self.poke(quiet=quiet)
+
+        task = asyncio.create_task(job)
+        task.add_done_callback(finished)
+        return task

@@ -1,0 +1,90 @@
+"""The manifest: which files make up the store. It is replaced whole, by a rename.
+
+Layout: "QIMSTORE", the format version (4 bytes), a CRC32C of all else (4), then MessagePack.
+"""
+
+import struct
+
+import msgspec
+
+from qim_store._model.errors import ConfigError
+from qim_store._native import lib
+from qim_store.lsm._directory import MANIFEST, NEXT_MANIFEST, Directory
+
+FORMAT_VERSION = 1
+_MAGIC = b"QIMSTORE"
+_HEADER = struct.Struct("<8sII")
+
+
+class RunInfo(msgspec.Struct, frozen=True, array_like=True):
+    number: int
+    size: int
+    top_offset: int
+    rows: int
+    entries: int  # postings only
+    hidden_bytes: int  # about how much of older runs its rows replace
+    sample_partitions: list[int]
+    sample_stamps: list[int]
+
+
+class Manifest(msgspec.Struct, frozen=True, array_like=True):
+    identity: bytes
+    shards: int
+    next_file: int
+    wal: int  # the first log that isn't in the runs; 0 after a clean close
+    trees: list[list[RunInfo]]  # each newest first
+    trimmed_entries: int = 0  # dropped since unused payloads were last swept
+
+    @property
+    def salt(self) -> int:
+        return int.from_bytes(self.identity[:8], "little")
+
+
+def _checksum(version: int, body: bytes) -> int:
+    covered = _MAGIC + version.to_bytes(4, "little") + body
+    crc: int = lib.qim_crc32c(0, covered, len(covered))
+    return crc
+
+
+def encode(manifest: Manifest, version: int = FORMAT_VERSION) -> bytes:
+    body = msgspec.msgpack.encode(manifest)
+    return _HEADER.pack(_MAGIC, version, _checksum(version, body)) + body
+
+
+def read(directory: Directory) -> Manifest | None:
+    data = directory.read(MANIFEST)
+    if data is None:
+        return None
+    body = data[_HEADER.size :]
+    magic, version, crc = _HEADER.unpack_from(data.ljust(_HEADER.size))
+    if magic != _MAGIC or crc != _checksum(version, body):
+        raise directory.damaged(MANIFEST, "is damaged, or is not a qim-store manifest")
+    if version != FORMAT_VERSION:
+        raise ConfigError(
+            f"{directory.path} is in format {version}, and this qim-store reads only format "
+            f"{FORMAT_VERSION}; upgrade qim-store"
+        )
+    try:
+        manifest = msgspec.msgpack.decode(body, type=Manifest)
+    except msgspec.DecodeError as error:
+        raise directory.damaged(MANIFEST, f"can't be decoded ({error})") from error
+    if len(manifest.trees) != lib.QIM_TREE_COUNT:
+        raise directory.damaged(MANIFEST, "has the wrong number of trees")
+    return manifest
+
+
+def stage(directory: Directory, manifest: Manifest) -> None:
+    """Prepare the next manifest. If this fails, the present one certainly still stands."""
+    file = directory.create(NEXT_MANIFEST)
+    try:
+        file.write_all(0, encode(manifest))
+        file.sync()  # or a crash could keep the rename, and lose what it names
+    finally:
+        file.close()
+    directory.sync()  # or a crash could keep the rename, and lose the new files that it lists
+
+
+def publish(directory: Directory) -> None:
+    """If this fails, either manifest may stand, so the files of both must stay."""
+    directory.disk.rename(directory.path_of(NEXT_MANIFEST), directory.path_of(MANIFEST))
+    directory.sync()  # or a crash could lose the rename, and keep the removals that follow

@@ -1,0 +1,194 @@
+"""MessageStore on the engine. A commit is one write, so RESERVED is folded into RECORDED."""
+
+import asyncio
+from collections.abc import Sequence
+from itertools import islice
+
+from msgspec.structs import replace
+
+from qim_store._model import users, views
+from qim_store._model.records import CLAIMS, HEADS, MESSAGES, TRANSITIONS, encode
+from qim_store._native import ffi, lib
+from qim_store.contracts import (
+    Backend,
+    Claim,
+    Commit,
+    CommitEvent,
+    Head,
+    Loaded,
+    MessageRecord,
+    MessageStore,
+    Transition,
+    claim_blocks,
+)
+from qim_store.lsm import _keys
+from qim_store.lsm._engine import Engine
+from qim_store.lsm._unpublished import Unpublished
+from qim_store.lsm._version import Tree
+
+_INLINE_BODY_MAX_BYTES = 512  # larger ones lie apart, so that counting unread doesn't load them
+_MEMBER_ROWS_PER_STEP = 4_096
+_NO_LIMIT = 1 << 62
+
+
+class LsmMessageStore(MessageStore):
+    def __init__(self, backend: Backend, engine: Engine) -> None:
+        super().__init__(backend)
+        self._engine = engine
+        self._reader = engine.reader
+        self._unpublished = Unpublished(engine)
+        self._lock = asyncio.Lock()
+
+    async def load_state(self) -> None:
+        await self._unpublished.load()
+
+    async def load(self, conversations: Sequence[bytes], claim_keys: Sequence[bytes]) -> Loaded:
+        heads = await self._heads(conversations, latest=True)
+        keys = [_keys.CLAIM + key for key in claim_keys]
+        claims = CLAIMS.optional(await self._reader.get(Tree.CLAIMS, keys, latest=True))
+        events = []
+        if self._unpublished:
+            wanted = set(conversations)
+            events = [event for event in self._unpublished if event.conversation in wanted]
+        return Loaded(heads, claims, events)
+
+    async def commit(self, commits: Sequence[Commit], now_ms: int) -> Sequence[bool]:
+        await self._engine.admit()
+        async with self._lock:
+            claim_keys = [key for commit in commits for key in commit.claims]
+            present = await self.load([commit.conversation for commit in commits], claim_keys)
+            held = {k: c for k, c in zip(claim_keys, present.claims, strict=True) if c is not None}
+            accepted = [
+                (head.version if head else 0) == commit.previous_version
+                and not (held and _is_blocked(commit, held, now_ms))
+                for commit, head in zip(commits, present.heads, strict=True)
+            ]
+            if valid := [commit for commit, ok in zip(commits, accepted, strict=True) if ok]:
+                await self._write(valid)
+        return accepted
+
+    async def _write(self, commits: Sequence[Commit]) -> None:
+        heads: list[_keys.Row] = []
+        claims: list[_keys.Row] = []
+        messages: list[_keys.Row] = []
+        events: list[CommitEvent] = []
+        transitions, revised = [], []
+        for commit in commits:
+            conversation = commit.conversation
+            heads.append((_keys.HEAD + conversation, encode(commit.head), 0))
+            events += commit.events
+            for key, claim in commit.claims.items():
+                claims.append((_keys.CLAIM + key, encode(claim), claim.expires_ms))
+            for message in commit.messages:
+                place, stamp = conversation + message.seq.to_bytes(8), message.expires_ms
+                if message.revision:
+                    revised.append((conversation, message.seq))
+                if message.body_size > _INLINE_BODY_MAX_BYTES:
+                    messages.append((_keys.BODY + place, message.body, stamp))
+                    message = replace(message, body=None)
+                elif message.revision:
+                    messages.append((_keys.BODY + place, None, 0))
+                messages.append((_keys.MESSAGE + place, encode(message), stamp))
+            if commit.transition is not None:
+                transitions.append(_transition_op(commit, commit.transition))
+        replaced = await self.get(revised, latest=True) if revised else ()
+        ops = [
+            _keys.put(Tree.STATE, heads),
+            _keys.put(Tree.CLAIMS, claims),
+            _keys.put(Tree.MESSAGES, messages),
+            *transitions,
+        ]
+        self._unpublished.write_with(b"".join(ops), events)
+        if replaced:
+            self._engine.hide(Tree.MESSAGES, sum(old.body_size for old in replaced if old))
+
+    async def confirm(self, events: Sequence[CommitEvent]) -> None:
+        await self._engine.admit()
+        self._unpublished.confirm(events)
+
+    async def unpublished(self, limit: int) -> Sequence[CommitEvent]:
+        self._engine.check_open()
+        return list(islice(self._unpublished, limit))
+
+    async def heads(self, conversations: Sequence[bytes]) -> Sequence[Head | None]:
+        return await self._heads(conversations, latest=False)
+
+    async def _heads(self, conversations: Sequence[bytes], *, latest: bool) -> list[Head | None]:
+        keys = [_keys.HEAD + conversation for conversation in conversations]
+        return HEADS.optional(await self._reader.get(Tree.STATE, keys, latest=latest))
+
+    async def get(
+        self, refs: Sequence[tuple[bytes, int]], *, bodies: bool = False, latest: bool = False
+    ) -> Sequence[MessageRecord | None]:
+        places = [conversation + seq.to_bytes(8) for conversation, seq in refs]
+        if not bodies:
+            keys = [_keys.MESSAGE + place for place in places]
+            return MESSAGES.optional(await self._reader.get(Tree.MESSAGES, keys, latest=latest))
+        # Read as pairs, so that an edit can't come between a record and its body.
+        keys = [table + place for place in places for table in (_keys.MESSAGE, _keys.BODY)]
+        values = await self._reader.get(Tree.MESSAGES, keys, latest=latest)
+        records = MESSAGES.optional(values[::2])
+        return [_with_body(*pair) for pair in zip(records, values[1::2], strict=True)]
+
+    async def scan(
+        self, conversation: bytes, after: int, before: int, limit: int, *, newest_first: bool
+    ) -> Sequence[MessageRecord]:
+        prefix = _keys.MESSAGE + conversation
+        span = prefix + (after + 1).to_bytes(8), prefix + before.to_bytes(8)
+        (values,) = await self._reader.scan(Tree.MESSAGES, [span], limit, backward=newest_first)
+        return MESSAGES.many(values)
+
+    async def transitions(
+        self, pairs: Sequence[tuple[bytes, int]], *, latest: bool = False
+    ) -> Sequence[Sequence[Transition]]:
+        prefixes = [_keys.TRANSITION + group + user.to_bytes(8) for group, user in pairs]
+        spans = [(prefix, prefix + _keys.END) for prefix in prefixes]
+        found = await self._reader.scan(Tree.MESSAGES, spans, _NO_LIMIT, latest=latest)
+        return list(map(TRANSITIONS.many, found))
+
+    async def members_at(self, conversation: bytes, version: int) -> bytes:
+        low = _keys.TRANSITION + conversation
+        high = low + _keys.END
+        members = bytearray()
+        while True:
+            (keys,) = await self._reader.scan(
+                Tree.MESSAGES, [(low, high)], _MEMBER_ROWS_PER_STEP, latest=True, keys=True
+            )
+            if keys:
+                _fold(members, keys, version)
+            if len(keys) < _MEMBER_ROWS_PER_STEP:
+                return bytes(members)
+            low = keys[-1] + b"\0"
+            await asyncio.sleep(0)
+
+
+def _is_blocked(commit: Commit, held: dict[bytes, Claim], now_ms: int) -> bool:
+    return any(claim_blocks(held.get(key), claim, now_ms) for key, claim in commit.claims.items())
+
+
+def _transition_op(commit: Commit, transition: Transition) -> bytes:
+    prefix = _keys.TRANSITION + commit.conversation
+    suffix = transition.seq.to_bytes(8) + bytes([transition.joined])
+    return _keys.put_each(
+        Tree.MESSAGES, prefix, commit.transition_users, suffix, encode(transition)
+    )
+
+
+def _with_body(record: MessageRecord | None, body: bytes | None) -> MessageRecord | None:
+    if record is None or record.body is not None:
+        return record
+    if body is not None:
+        return replace(record, body=body)
+    if record.expires_ms:
+        return None  # the two rows expire together, but may be in different merges
+    raise views.missing_message(record.conversation, record.seq)
+
+
+def _fold(members: bytearray, keys: list[bytes], version: int) -> None:
+    count, joined = len(members) // users.USER_BYTES, b"".join(keys)
+    members += bytes(users.USER_BYTES * len(keys))
+    with ffi.from_buffer("uint8_t[]", members) as out:
+        count = lib.qim_fold_members(
+            joined, len(keys), len(joined) // len(keys), version, out, count
+        )
+    del members[users.USER_BYTES * count :]

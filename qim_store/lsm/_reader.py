@@ -1,0 +1,207 @@
+"""Runs the C reads, and fetches the blocks that they lack without blocking the event loop."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import msgspec
+
+from qim_store._model.errors import CorruptEntry, InvalidArgument, Unavailable
+from qim_store._native import ffi, lib
+from qim_store.lsm._directory import Directory, run_name
+from qim_store.lsm._disk import Workers
+from qim_store.lsm._version import Run, Tree, Version
+
+T = TypeVar("T")
+
+LATEST = (1 << 64) - 1
+_KEYS_PER_CALL = 512  # bounds the blocks that one call pins, and the work that a miss repeats
+_BLOCKS_PER_TURN = 256  # loaded before other tasks get a turn
+_NEIGHBOUR_GAP_BYTES = 16 << 10
+_READ_MAX_BYTES = 1 << 20
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder().decode
+
+_Miss = tuple[Run, int, int]  # offset, length
+
+
+class Refusal(Exception):
+    """A C read answered with a status that only its caller can explain."""
+
+    def __init__(self, status: int, floor: int) -> None:
+        self.status = status
+        self.floor = floor
+
+
+class Reader:
+    """One call sees one moment: the version and the durable group at which it began."""
+
+    def __init__(
+        self,
+        directory: Directory,
+        workers: Workers,
+        version: Version,
+        check_open: Callable[[], None],
+    ) -> None:
+        self.version = version
+        self.durable_group = 0
+        self.finished_waiting = asyncio.Event()  # pulsed whenever a run loses a reader
+        self._directory = directory
+        self._workers = workers
+        self._check_open = check_open
+        reply = ffi.new("qim_reply *")
+        self._reply = ffi.gc(reply, lib.qim_reply_release)
+
+    async def get(self, tree: Tree, keys: Sequence[bytes], *, latest: bool = False) -> list[Any]:
+        """Each key's value or None. Keys at an even index and the next are read together."""
+        values: list[bytes | None] = []
+        for start in range(0, len(keys), _KEYS_PER_CALL):
+            request = _encode(keys[start : start + _KEYS_PER_CALL])
+            values += await self.call(lib.qim_get, tree, latest, _decode, request, len(request))
+        return values
+
+    async def scan(
+        self,
+        tree: Tree,
+        ranges: Sequence[tuple[bytes, bytes]],
+        limit: int,
+        *,
+        latest: bool = False,
+        backward: bool = False,
+        keys: bool = False,
+    ) -> list[list[bytes]]:
+        """For each (low, high), the values or keys of up to `limit` rows in [low, high)."""
+        found: list[list[bytes]] = []
+        for start in range(0, len(ranges), _KEYS_PER_CALL):
+            request = _encode(ranges[start : start + _KEYS_PER_CALL])
+            arguments = request, len(request), limit, backward, keys
+            found += await self.call(lib.qim_scan, tree, latest, _decode, *arguments)
+        return found
+
+    async def call(
+        self, read: Any, tree: Tree, latest: bool, decode: Callable[[Any], T], *arguments: Any
+    ) -> T:
+        self._check_open()
+        version, reply = self.version, self._reply
+        group = LATEST if latest else self.durable_group
+        size = read(version.views[tree], reply, group, *arguments)
+        if size < 0:
+            attempt = partial(read, version.views[tree], reply, group, *arguments)
+            size = await self._retry(version, attempt, size)
+        # No await since the last attempt, so no other read has used the reply.
+        return decode(ffi.buffer(reply.data, size))
+
+    async def _retry(self, version: Version, attempt: Callable[[], int], status: int) -> int:
+        """Each round pins more of the finitely many blocks that the read needs, so it ends."""
+        if status != lib.QIM_MISS:
+            raise self._error(status)
+        pinned: list[Any] = []
+        held: Sequence[Run] = ()
+        since_turn = 0
+        try:
+            while status == lib.QIM_MISS:
+                wanted = self._reply.misses[0 : self._reply.miss_count]
+                misses = [(version.runs[m.file_number], m.offset, m.len) for m in wanted]
+                cold = []
+                for miss in misses:
+                    frame = miss[0].file.read_cached(miss[1], miss[2])
+                    if frame is None:
+                        cold.append(miss)
+                    else:
+                        pinned.append(self._add(version, miss, frame))
+                since_turn += len(misses)
+                if cold or since_turn >= _BLOCKS_PER_TURN:
+                    if not held:
+                        held = _hold(tuple(version.runs.values()))
+                    since_turn = 0
+                    frames = await self._fetch(cold)
+                    self._check_open()
+                    for miss, frame in frames:
+                        pinned.append(self._add(version, miss, frame))
+                status = attempt()
+            if status < 0:
+                raise self._error(status)
+            return status
+        finally:
+            lib.qim_cache_unpin(version.cache, pinned, len(pinned))
+            self._release(held)
+
+    async def _fetch(self, misses: list[_Miss]) -> list[tuple[_Miss, bytes]]:
+        if not misses:
+            await asyncio.sleep(0)
+            return []
+        # The thread has its own hold: it reads on after its caller is cancelled.
+        held = _hold(tuple({run for run, _, _ in misses}))
+        reading = self._workers.run(partial(_read_frames, misses))
+
+        def finished(_: object) -> None:
+            reading.exception()  # so that asyncio doesn't report it as never retrieved
+            self._release(held)
+
+        reading.add_done_callback(finished)
+        try:
+            return await asyncio.shield(reading)
+        except OSError as error:
+            raise Unavailable(f"could not read from {self._directory.path}: {error}") from error
+
+    def _release(self, runs: Sequence[Run]) -> None:
+        if runs:
+            for run in runs:
+                run.readers -= 1
+            self.finished_waiting.set()
+            self.finished_waiting.clear()
+
+    def _add(self, version: Version, miss: _Miss, frame: bytes) -> Any:
+        run, offset, _ = miss
+        block = ffi.new("qim_block **")
+        status = lib.qim_cache_add(version.cache, run.handle, offset, frame, len(frame), block)
+        if status == lib.QIM_NO_MEMORY:
+            raise MemoryError
+        if status:
+            raise self._directory.damaged(run.name, f"is damaged at byte {offset}")
+        return block[0]
+
+    def _error(self, status: int) -> Exception:
+        if status == lib.QIM_CORRUPT:
+            return self._directory.damaged(run_name(self._reply.corrupt_file), "is damaged")
+        if status == lib.QIM_NO_PAYLOAD:
+            return CorruptEntry(
+                f"a mailbox entry in {self._directory.path} has lost its payload; "
+                "restore the store from a backup"
+            )
+        if status == lib.QIM_MALFORMED:
+            return InvalidArgument("a key is not bytes")
+        if status == lib.QIM_NO_MEMORY:
+            return MemoryError()
+        return Refusal(status, self._reply.floor)
+
+
+def _hold(runs: Sequence[Run]) -> Sequence[Run]:
+    for run in runs:
+        run.readers += 1
+    return runs
+
+
+def _read_frames(misses: list[_Miss]) -> list[tuple[_Miss, bytes]]:
+    """Blocks that lie close together are read at once."""
+    spans: list[list[_Miss]] = []
+    for miss in sorted(misses, key=lambda miss: (miss[0].info.number, miss[1])):
+        run, offset, _ = miss
+        last = spans[-1][-1] if spans else None
+        if (
+            last is not None
+            and last[0] is run
+            and offset - (last[1] + last[2]) <= _NEIGHBOUR_GAP_BYTES
+            and offset - spans[-1][0][1] <= _READ_MAX_BYTES
+        ):
+            spans[-1].append(miss)
+        else:
+            spans.append([miss])
+    frames = []
+    for span in spans:
+        run, start, _ = span[0]
+        data = run.file.read_all(start, span[-1][1] + span[-1][2] - start)
+        frames += [(miss, data[miss[1] - start : miss[1] - start + miss[2]]) for miss in span]
+    return frames

@@ -1,0 +1,35 @@
+"""ShardRegistry on the engine."""
+
+import asyncio
+
+from qim_store.contracts import Backend, LocalRegistry
+from qim_store.lsm import _keys
+from qim_store.lsm._engine import Engine
+from qim_store.lsm._version import Tree
+
+
+class LsmRegistry(LocalRegistry):
+    def __init__(self, backend: Backend, engine: Engine) -> None:
+        super().__init__(backend)
+        self._engine = engine
+        self._lock = asyncio.Lock()
+
+    async def fact(self, name: str) -> bytes | None:
+        # Under the lock, no swap is waiting for its sync, so the durable value is the latest.
+        async with self._lock:
+            return await self._read(name)
+
+    async def swap_fact(self, name: str, expected: bytes | None, value: bytes) -> bool:
+        async with self._lock:
+            await self._engine.admit()
+            await self._engine.barrier()  # an earlier swap may have been cancelled in its sync
+            if await self._read(name) != expected:
+                return False
+            self._engine.write(_keys.put(Tree.STATE, [(_keys.FACT + name.encode(), value, 0)]))
+            await self._engine.barrier()
+        return True
+
+    async def _read(self, name: str) -> bytes | None:
+        values: list[bytes | None]
+        values = await self._engine.reader.get(Tree.STATE, [_keys.FACT + name.encode()])
+        return values[0]

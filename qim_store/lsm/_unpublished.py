@@ -1,0 +1,98 @@
+"""The events that are committed but not confirmed: in memory, and as one row for each batch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from qim_store._model.constants import MIB
+from qim_store._model.records import Codec, CommitEvent, Record, encode
+from qim_store.lsm import _keys
+from qim_store.lsm._engine import Engine
+from qim_store.lsm._version import Tree
+
+_ROW_MAX_BYTES = MIB
+_ROWS_PER_SCAN = 16
+
+
+class _Batch(Record, frozen=True):
+    number: int
+    events: Sequence[CommitEvent]
+
+
+_BATCHES = Codec(_Batch)
+
+
+def _row(batch: _Batch) -> tuple[bytes, bytes, int]:
+    return _keys.numbered(_keys.UNPUBLISHED_PARTITION, batch.number), encode(batch), batch.number
+
+
+class Unpublished:
+    """A stored floor says which batches are wholly confirmed, so that rows need no tombstones."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._batches: dict[int, Sequence[CommitEvent]] = {}  # ascending
+        self._last = 0
+
+    async def load(self) -> None:
+        reader = self._engine.reader
+        (stored,) = await reader.get(Tree.STATE, [_keys.UNPUBLISHED_FLOOR])
+        self._last = int.from_bytes(stored or b"")
+        self._retire(self._last)()
+        while True:
+            low = _keys.numbered(_keys.UNPUBLISHED_PARTITION, self._last + 1)
+            (values,) = await reader.scan(Tree.LOGS, [(low, low[:2] + _keys.END)], _ROWS_PER_SCAN)
+            if not values:
+                return
+            for batch in _BATCHES.many(values):
+                self._last = batch.number
+                if batch.events:
+                    self._batches[batch.number] = batch.events
+
+    def __iter__(self) -> Iterator[CommitEvent]:
+        return (event for events in self._batches.values() for event in events)
+
+    def __bool__(self) -> bool:
+        return bool(self._batches)
+
+    def write_with(self, ops: bytes, events: Sequence[CommitEvent]) -> None:
+        """Write `ops`, and add the events, as one atomic step."""
+        batches = self._split(events, self._last + 1)
+        self._engine.write(ops + _keys.put(Tree.LOGS, [row for _, row in batches]))
+        for batch, _ in batches:
+            self._batches[batch.number], self._last = batch.events, batch.number
+
+    def confirm(self, confirmed: Sequence[CommitEvent]) -> None:
+        versions: dict[bytes, int] = {}
+        for event in confirmed:
+            if event.version > versions.get(event.conversation, 0):
+                versions[event.conversation] = event.version
+        left: dict[int, Sequence[CommitEvent]] = {}
+        changed = []
+        for number, events in self._batches.items():
+            rest = [e for e in events if e.version > versions.get(e.conversation, 0)]
+            if rest:
+                left[number] = rest
+            if len(rest) < len(events):
+                changed.append(_Batch(number, rest))
+        if not changed:
+            return
+        floor = next(iter(left), self._last + 1) - 1
+        ops = _keys.put(Tree.STATE, [(_keys.UNPUBLISHED_FLOOR, floor.to_bytes(8), 0)])
+        if rows := [_row(batch) for batch in changed if batch.number > floor]:
+            ops += _keys.put(Tree.LOGS, rows)
+        self._engine.write(ops, self._retire(floor))
+        self._batches = left
+
+    def _retire(self, floor: int) -> Callable[[], None]:
+        retire = self._engine.catalog.retire_stamps
+        return partial(retire, Tree.LOGS, _keys.UNPUBLISHED_PARTITION, floor)
+
+    def _split(
+        self, events: Sequence[CommitEvent], number: int
+    ) -> list[tuple[_Batch, tuple[bytes, bytes, int]]]:
+        batch = _Batch(number, events)
+        row = _row(batch)
+        if len(events) <= 1 or len(row[1]) <= _ROW_MAX_BYTES:
+            return [(batch, row)]
+        first = self._split(events[: len(events) // 2], number)
+        return first + self._split(events[len(events) // 2 :], number + len(first))

@@ -1,0 +1,110 @@
+"""The write-ahead log: one frame for each group commit.
+
+A frame is a magic that holds the format version (4 bytes), a CRC32C (4), the body's length (8),
+the number of the next log or 0 (8), then the body. The checksum covers what follows it, and
+also the store, the file and the offset, so no frame is valid anywhere else.
+
+A frame is written only after the one before it is synced. So only the last can be torn, and a
+bad frame with a good one anywhere after it is damage.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+
+from qim_store._model.constants import KIB
+from qim_store._native import ffi, lib
+from qim_store.lsm._directory import Directory, wal_name
+
+_MAGIC = b"QWL\x01"
+_HEADER = struct.Struct("<4sIQQ")
+_COVERED = struct.Struct("<QQQQQ")
+_SMALL_FRAME_BYTES = 16 * KIB
+_ZERO_FILL_MAX_BYTES = 256 * KIB
+
+
+def _checksum(salt: int, number: int, offset: int, next_wal: int, body: bytes | memoryview) -> int:
+    covered = _COVERED.pack(salt, number, offset, len(body), next_wal)
+    crc = lib.qim_crc32c(0, covered, len(covered))
+    return int(lib.qim_crc32c(crc, ffi.from_buffer(body), len(body)))
+
+
+class WalWriter:
+    """Its methods block, and one thread calls them. After a failure it must not be used again."""
+
+    def __init__(self, directory: Directory, salt: int, number: int) -> None:
+        self._directory = directory
+        self._salt = salt
+        self._number = number
+        self._file = directory.create(wal_name(number))
+        self._end = self._size = 0
+
+    def commit(self, ops: Sequence[bytes], next_wal: int) -> None:
+        """Make a group durable. With `next_wal`, it is this file's last."""
+        if not next_wal:
+            self._append(b"".join(ops), 0)
+            return
+        successor = self._directory.create(wal_name(next_wal))
+        try:
+            self._directory.sync()  # or a crash could keep a frame that names a lost file
+            self._append(b"".join(ops), next_wal)
+        except BaseException:
+            successor.close()
+            raise
+        finished, self._file = self._file, successor
+        self._number, self._end, self._size = next_wal, 0, 0
+        finished.close()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _append(self, body: bytes, next_wal: int) -> None:
+        crc = _checksum(self._salt, self._number, self._end, next_wal, body)
+        frame = _HEADER.pack(_MAGIC, crc, len(body), next_wal) + body
+        end = self._end + len(frame)
+        if end > self._size and len(frame) < _SMALL_FRAME_BYTES and not next_wal:
+            # A sync that changes the file's size also waits for the file system's journal.
+            frame += bytes(min(end, _ZERO_FILL_MAX_BYTES))
+        self._file.write_all(self._end, frame)
+        self._file.sync()  # what every acknowledgement waits for
+        self._size, self._end = max(self._size, self._end + len(frame)), end
+
+
+class WalReader:
+    def __init__(self, directory: Directory, salt: int, number: int) -> None:
+        self._directory = directory
+        self._salt = salt
+        self._number = number
+        data = directory.read(wal_name(number))
+        if data is None:
+            raise directory.damaged(wal_name(number), "is missing")
+        self._data = data
+        self.next_wal = 0
+
+    def groups(self) -> Iterator[memoryview]:
+        """Each whole group, in order. Afterwards `next_wal` says where the log goes on."""
+        offset = 0
+        while not self.next_wal and (frame := self._frame_at(offset)) is not None:
+            body, self.next_wal = frame
+            offset += _HEADER.size + len(body)
+            yield body
+        if self.has_frame_from(offset):
+            raise self._directory.damaged(wal_name(self._number), f"is damaged at byte {offset}")
+
+    def has_frame_from(self, offset: int) -> bool:
+        while (offset := self._data.find(_MAGIC, offset)) >= 0:
+            if self._frame_at(offset) is not None:
+                return True
+            offset += 1
+        return False
+
+    def _frame_at(self, offset: int) -> tuple[memoryview, int] | None:
+        start = offset + _HEADER.size
+        if start > len(self._data):
+            return None
+        magic, crc, length, next_wal = _HEADER.unpack_from(self._data, offset)
+        if magic != _MAGIC or length > len(self._data) - start:
+            return None
+        body = memoryview(self._data)[start : start + length]
+        if crc != _checksum(self._salt, self._number, offset, next_wal, body):
+            return None
+        return body, next_wal
