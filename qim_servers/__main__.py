@@ -1,0 +1,7 @@
+"""`python -m qim_servers` is the `qim` command."""
+
+import sys
+
+from qim_servers.cli import main
+
+sys.exit(main())

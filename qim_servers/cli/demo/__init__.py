@@ -1,0 +1,1 @@
+"""`qim demo`: a tour of the messenger in a temporary store."""

@@ -1,0 +1,30 @@
+"""Exit statuses, and the one line that stands for an expected error."""
+
+import typer
+
+from qim_store import QimError
+
+EXIT_CHECK_FAILED = 1
+EXIT_ERROR = 2
+EXIT_INTERRUPTED = 130
+
+# Typer doesn't export this class, and takes it from click or from its own copy, by version.
+_UsageError = typer.BadParameter.__mro__[1]
+
+
+class CommandError(Exception):
+    """A command can't go on. The message is all that the user sees."""
+
+
+def explain(error: Exception) -> str | None:
+    """Describe `error`, or return None for a bug, which should keep its traceback."""
+    if isinstance(error, CommandError):
+        return str(error)
+    if isinstance(error, QimError):
+        return f"{error} ({error.code})"
+    if isinstance(error, OSError):
+        cause = error.strerror or str(error)
+        return cause if error.filename is None else f"{error.filename}: {cause}"
+    if isinstance(error, _UsageError) and hasattr(error, "format_message"):
+        return f"{error.format_message()} (see --help)"
+    return None

@@ -1,0 +1,1 @@
+"""`qim replay`: sends a trace, then checks every mailbox against it."""

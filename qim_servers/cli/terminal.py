@@ -1,0 +1,38 @@
+"""Output that takes no text for markup, lets no escape through, and shows no password."""
+
+import re
+import sys
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+# One slash is enough, since that is what is left of a URL that was taken for a path. The match
+# runs to the last @ because a password may have one of its own.
+_URL_PASSWORD = re.compile(r"(:/+[^:/\s]*:).*@")
+_QUERY_PASSWORD = re.compile(r"([?&][^=&\s]*password=)[^&\s]*", re.IGNORECASE)
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def progress() -> Progress:
+    """Progress bars on stderr, which leaves stdout to results."""
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        console=console(stderr=True),
+        redirect_stdout=False,
+    )
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that `text` is one line and can't drive the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def warn(message: str) -> None:
+    message = _URL_PASSWORD.sub(r"\1***@", printable(message))
+    print("qim:", _QUERY_PASSWORD.sub(r"\1***", message), file=sys.stderr)
