@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Installs the committed code in two new environments, as users would, and runs the demo in each.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+python=$root/.venv/bin/python
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+
+try() {
+    "$python" -m venv "$1"
+    "$1/bin/pip" install --quiet "$2"
+    "$1/bin/qim" demo | tail -n 3
+}
+
+git clone --quiet "$root" source
+"$python" -m build --outdir dist source >build.log 2>&1 || { cat build.log; exit 1; }
+echo "From a wheel built from the sdist: $(basename dist/*-cp311-abi3-*.whl)"
+try from-wheel dist/*-cp311-abi3-*.whl
+echo "From a git URL"
+try from-git "git+file://$root"
