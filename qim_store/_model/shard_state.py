@@ -4,7 +4,10 @@ Invariants:
 - Dispatches are begun in log order, so a new entry is always above every watermark.
 - Every begun offset above the slowest lane is in `unpassed`, with the lanes that it waits for.
   A lane can't advance over one that waits for it, whatever the caller believes.
+- Only a dispatch's first offset waits: no lane can reach a repeat without passing that one.
 """
+
+from bisect import bisect_left
 
 from msgspec.structs import replace
 
@@ -120,9 +123,9 @@ class ShardState(Record, frozen=True):
             chunks = sorted(manifest.chunks.items())
             pending = tuple((lane, count, tuple(range(count))) for lane, count in chunks)
             progress = Progress(manifest.digest, seq, seq, pending)
+            waiting = sum(1 << lane for lane in manifest.chunks)
         else:
-            progress = replace(known, observed_seq=seq)
-        waiting = sum(1 << lane for lane, _, _ in progress.pending)
+            progress, waiting = replace(known, observed_seq=seq), 0
         state = replace(
             self,
             begun_offset=offset,
@@ -152,16 +155,17 @@ class ShardState(Record, frozen=True):
             lanes[batch.lane] = count, tuple(chunk for chunk in chunks if chunk != batch.chunk_id)
         else:
             del lanes[batch.lane]
-            others = ~(1 << batch.lane)
-            unpassed = tuple(
-                (offset, name, waiting & others if name == batch.dispatch_id else waiting)
-                for offset, name, waiting in self.unpassed
-            )
-            state = replace(self, unpassed=unpassed)
+            unpassed = list(self.unpassed)
+            at = self._count_below(ids.split_mailbox_seq(known.mailbox_seq)[1])
+            offset, name, waiting = unpassed[at]
+            unpassed[at] = offset, name, waiting & ~(1 << batch.lane)
+            state = replace(self, unpassed=tuple(unpassed))
         return state, replace(known, pending=tuple((lane, *rest) for lane, rest in lanes.items()))
 
     def advanced(self, advance: WatermarkAdvance) -> "ShardState":
         self.check_fence(advance.fence)
+        if advance.lanes is None:  # which lane_mask would take for all of them
+            raise checks.wrong_type("lanes", "a list of lane numbers", None)
         mask, target = lane_mask(advance.lanes), advance.log_offset
         expected = ABSENT if advance.expected_previous is None else advance.expected_previous
         if target > self.begun_offset:
@@ -174,11 +178,10 @@ class ShardState(Record, frozen=True):
             if offsets[lane] not in (expected, target):
                 raise Conflict(f"lane {lane} is at {offsets[lane]}, not {expected}; read it again")
             offsets[lane] = target
-        slowest = min(offsets)
         return replace(
             self,
             packed_watermarks=watermarks.pack_offsets(offsets),
-            unpassed=tuple(entry for entry in self.unpassed if entry[0] > slowest),
+            unpassed=self.unpassed[self._count_below(min(offsets) + 1) :],
         )
 
     def passed(self, log_offset: int, now_ms: int) -> "ShardState":
@@ -198,6 +201,9 @@ class ShardState(Record, frozen=True):
     def remembered(self, progress: Progress | None) -> Progress | None:
         """Forgotten progress reads as absent, whether or not its bytes are gone yet."""
         return progress if progress and progress.observed_seq > self.forgotten_seq else None
+
+    def _count_below(self, log_offset: int) -> int:
+        return bisect_left(self.unpassed, (log_offset,))
 
 
 SHARD_STATES = Codec(ShardState)
