@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from qim_store._model import checks, cursors, ids
-from qim_store._model.constants import LOG_OFFSET_MAX
+from qim_store._model.constants import ID_LIMIT, LOG_OFFSET_MAX
 from qim_store._model.errors import (
     CursorExpired,
     CursorRebased,
@@ -29,6 +29,7 @@ from qim_store.contracts import (
 )
 
 _NO_TOKEN = bytes(cursors.STRETCH_TOKEN_BYTES)
+_LAST_SEQ = ID_LIMIT - 1
 
 
 class DispatchLogRecord(Struct, frozen=True):
@@ -125,7 +126,11 @@ class MailboxMaterializer:
             error.resume_cursor = await self.cursor_at(tenant, user, request.device, floor)
             raise
         reached = page.covered_through_seq
-        if not page.has_more and reached < max(after or 0, self._replay_through.get(shard, 0)):
+        needed = max(after or 0, self._replay_through.get(shard, 0))
+        if page.has_more and reached < needed:  # a full page doesn't show how far its lane is
+            beyond = await self._store.range_scan(MailboxRangeQuery(tenant, user, _LAST_SEQ, 1))
+            reached = beyond.covered_through_seq
+        if reached < needed:
             raise LaneNotReady("this mailbox is still replaying its log; try again shortly")
         return page
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Coroutine, Sequence
 from typing import Any, Protocol
 
-from qim_store._model import routing, users
+from qim_store._model import checks, routing, users
 from qim_store._model.constants import CHUNK_MAX_RECIPIENTS, LANE_COUNT
 from qim_store._model.errors import CorruptEntry, Fenced, QimError, StoreClosed, Unavailable
 from qim_store._model.mailbox import (
@@ -44,6 +44,8 @@ async def apply_stepwise(
     patience: float | None,
 ) -> ApplyResult:
     mask = lane_mask(lanes)
+    if patience is not None:
+        patience = checks.seconds("patience", patience)
     seqs: list[int] = []
     behind: dict[int, QimError] = {}
     for start in range(0, len(deliveries), _SLICE):

@@ -74,7 +74,8 @@ class MemoryMessageStore(MessageStore):
 
     async def confirm(self, events: Sequence[CommitEvent]) -> None:
         self.backend.check_open()
-        for key, version in {event.conversation: event.version for event in events}.items():
+        newest = dict(sorted((event.conversation, event.version) for event in events))
+        for key, version in newest.items():
             if left := [e for e in self._unpublished.pop(key, ()) if e.version > version]:
                 self._unpublished[key] = left
 
