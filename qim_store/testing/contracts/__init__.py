@@ -1,0 +1,35 @@
+"""Tests of the storage contracts, which need no messenger."""
+
+from qim_store.testing.contracts.closing import ClosingSuite
+from qim_store.testing.contracts.equivalence import EquivalenceSuite
+from qim_store.testing.contracts.log import CommitLogSuite
+from qim_store.testing.contracts.mailbox_apply import MailboxApplySuite
+from qim_store.testing.contracts.mailbox_arguments import MailboxArgumentSuite
+from qim_store.testing.contracts.mailbox_ownership import MailboxOwnershipSuite
+from qim_store.testing.contracts.mailbox_retention import MailboxRetentionSuite
+from qim_store.testing.contracts.mailbox_scans import MailboxScanSuite
+from qim_store.testing.contracts.mailbox_steps import MailboxStepSuite
+from qim_store.testing.contracts.materializer import MaterializerSuite
+from qim_store.testing.contracts.messages import MessageStoreSuite
+from qim_store.testing.contracts.registry import RegistrySuite
+from qim_store.testing.contracts.sessions import SessionStoreSuite
+
+__all__ = ["ContractSuites"]
+
+
+class ContractSuites(
+    MailboxStepSuite,
+    MailboxApplySuite,
+    MailboxScanSuite,
+    MailboxRetentionSuite,
+    MailboxOwnershipSuite,
+    MailboxArgumentSuite,
+    EquivalenceSuite,
+    MaterializerSuite,
+    MessageStoreSuite,
+    SessionStoreSuite,
+    CommitLogSuite,
+    RegistrySuite,
+    ClosingSuite,
+):
+    """Every contract, on the stores that the suite's URL and options open."""
