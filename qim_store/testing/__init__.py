@@ -2,4 +2,23 @@
 
 import pytest
 
+# This must come before the suites are imported.
 pytest.register_assert_rewrite(f"{__name__}.contracts", f"{__name__}.messenger")
+
+from qim_store.testing.contracts import ContractSuites  # noqa: E402
+from qim_store.testing.messenger import MessengerSuites  # noqa: E402
+
+__all__ = ["Conformance"]
+
+
+class Conformance(MessengerSuites, ContractSuites):
+    """Every test of the storage contracts and the messenger, on the backend at `url`.
+
+        class TestMine(Conformance):
+            url = "mine://{path}"
+            options = {"shards": 64}
+
+    For each test, `{path}` becomes a fresh directory and `{name}` a fresh identifier, in `url`
+    and in `options`, which go to `qim_store.open`. A backend that keeps its data elsewhere than
+    `{path}` overrides `snapshot`, `restore` and `wipe`, or the tests that need them are skipped.
+    """

@@ -15,7 +15,7 @@ from urllib.parse import quote
 import pytest
 
 import qim_store
-from qim_store import Durability, Messenger, Unavailable
+from qim_store import ConfigError, Durability, Messenger, Unavailable
 from qim_store._messenger.backends import open_backend, open_stores
 from qim_store._messenger.core import Core
 from qim_store._messenger.options import Options, Settings, settings
@@ -98,6 +98,13 @@ class Suite:
             pytest.skip("the URL has no {path}, and snapshot, restore and wipe are not overridden")
 
 
+def check_fresh(url: str, options: Mapping[str, Any]) -> None:
+    """The tests damage and expire data, so they must never meet a store that is in use."""
+    for given in (url, options.get("log"), options.get("messages")):
+        if given not in (None, "memory://") and "{path}" not in given and "{name}" not in given:
+            raise ConfigError("put {path} or {name} in each URL, to give each test its own store")
+
+
 def _on_the_loop(test: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
     @functools.wraps(test)
     def run(self: Suite, **fixtures: Any) -> None:
@@ -114,6 +121,7 @@ class Harness:
     """
 
     def __init__(self, suite: Suite, root: Path, runner: asyncio.Runner) -> None:
+        check_fresh(suite.url, suite.options)
         self.clock = Clock()
         self._suite = suite
         self._runner = runner
@@ -266,12 +274,12 @@ class Harness:
         return task
 
     @staticmethod
-    async def until(condition: Callable[[], Awaitable[T] | T]) -> T:
-        """Ask again until the answer is true, and return it."""
+    async def until(condition: Callable[[], Any]) -> Any:
+        """Ask again until the answer, awaited if need be, is true. Returns it."""
         while True:
             answer = condition()
             if value := await answer if inspect.isawaitable(answer) else answer:
-                return cast(T, value)
+                return value
             await asyncio.sleep(_POLL_S)
 
     async def _start(

@@ -1,0 +1,45 @@
+"""Tests of the messenger: a module for each guarantee, and for each part of the API."""
+
+from qim_store.testing.messenger.bad_input import BadInputSuite
+from qim_store.testing.messenger.cursors import CursorSuite
+from qim_store.testing.messenger.damage import DamageSuite
+from qim_store.testing.messenger.delivery import DeliverySuite
+from qim_store.testing.messenger.groups import GroupSuite
+from qim_store.testing.messenger.handles import HandleSuite
+from qim_store.testing.messenger.lanes import LaneSuite
+from qim_store.testing.messenger.limits import LimitSuite
+from qim_store.testing.messenger.machine import ModelSuite
+from qim_store.testing.messenger.ordering import OrderSuite
+from qim_store.testing.messenger.paging import PagingSuite
+from qim_store.testing.messenger.results import ResultSuite
+from qim_store.testing.messenger.retries import RetrySuite
+from qim_store.testing.messenger.revisions import RevisionSuite
+from qim_store.testing.messenger.sending import SendingSuite
+from qim_store.testing.messenger.tenants import TenantSuite
+from qim_store.testing.messenger.unread import UnreadSuite
+from qim_store.testing.messenger.visibility import VisibilitySuite
+from qim_store.testing.messenger.waiting import WaitingSuite
+
+
+class MessengerSuites(
+    DeliverySuite,
+    RetrySuite,
+    OrderSuite,
+    CursorSuite,
+    LaneSuite,
+    UnreadSuite,
+    VisibilitySuite,
+    RevisionSuite,
+    DamageSuite,
+    TenantSuite,
+    SendingSuite,
+    PagingSuite,
+    GroupSuite,
+    WaitingSuite,
+    ResultSuite,
+    LimitSuite,
+    BadInputSuite,
+    HandleSuite,
+    ModelSuite,
+):
+    pass
