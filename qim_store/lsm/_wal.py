@@ -1,8 +1,9 @@
 """The write-ahead log: one frame for each group commit.
 
-A frame is a magic that holds the format version (4 bytes), a CRC32C (4), the body's length (8),
-the number of the next log or 0 (8), then the body. The checksum covers what follows it, and
-also the store, the file and the offset, so no frame is valid anywhere else.
+A frame is a magic that holds the format version (4 bytes), the header's CRC32C (4), the body's
+length (8), the number of the next log or 0 (8), the body's CRC32C (4), then the body. The first
+checksum covers the two numbers, and also the store, the file and the offset, so no frame is valid
+anywhere else. The second carries on from the first.
 
 A frame is written only after the one before it is synced. So only the last can be torn, and a
 bad frame with a good one anywhere after it is damage.
@@ -16,16 +17,19 @@ from qim_store._native import ffi, lib
 from qim_store.lsm._directory import Directory, wal_name
 
 _MAGIC = b"QWL\x01"
-_HEADER = struct.Struct("<4sIQQ")
+_HEADER = struct.Struct("<4sIQQI")
 _COVERED = struct.Struct("<QQQQQ")
 _SMALL_FRAME_BYTES = 16 * KIB
 _ZERO_FILL_MAX_BYTES = 256 * KIB
 
 
-def _checksum(salt: int, number: int, offset: int, next_wal: int, body: bytes | memoryview) -> int:
-    covered = _COVERED.pack(salt, number, offset, len(body), next_wal)
-    crc = lib.qim_crc32c(0, covered, len(covered))
-    return int(lib.qim_crc32c(crc, ffi.from_buffer(body), len(body)))
+def _header_checksum(salt: int, number: int, offset: int, length: int, next_wal: int) -> int:
+    covered = _COVERED.pack(salt, number, offset, length, next_wal)
+    return int(lib.qim_crc32c(0, covered, len(covered)))
+
+
+def _body_checksum(header_crc: int, body: bytes | memoryview) -> int:
+    return int(lib.qim_crc32c(header_crc, ffi.from_buffer(body), len(body)))
 
 
 class WalWriter:
@@ -58,8 +62,8 @@ class WalWriter:
         self._file.close()
 
     def _append(self, body: bytes, next_wal: int) -> None:
-        crc = _checksum(self._salt, self._number, self._end, next_wal, body)
-        frame = _HEADER.pack(_MAGIC, crc, len(body), next_wal) + body
+        crc = _header_checksum(self._salt, self._number, self._end, len(body), next_wal)
+        frame = _HEADER.pack(_MAGIC, crc, len(body), next_wal, _body_checksum(crc, body)) + body
         end = self._end + len(frame)
         if end > self._size and len(frame) < _SMALL_FRAME_BYTES and not next_wal:
             # A sync that changes the file's size also waits for the file system's journal.
@@ -78,6 +82,7 @@ class WalReader:
         if data is None:
             raise directory.damaged(wal_name(number), "is missing")
         self._data = data
+        self.name = wal_name(number)
         self.next_wal = 0
 
     def groups(self) -> Iterator[memoryview]:
@@ -88,7 +93,7 @@ class WalReader:
             offset += _HEADER.size + len(body)
             yield body
         if self.has_frame_from(offset):
-            raise self._directory.damaged(wal_name(self._number), f"is damaged at byte {offset}")
+            raise self._directory.damaged(self.name, f"is damaged at byte {offset}")
 
     def has_frame_from(self, offset: int) -> bool:
         while (offset := self._data.find(_MAGIC, offset)) >= 0:
@@ -101,10 +106,11 @@ class WalReader:
         start = offset + _HEADER.size
         if start > len(self._data):
             return None
-        magic, crc, length, next_wal = _HEADER.unpack_from(self._data, offset)
+        magic, crc, length, next_wal, body_crc = _HEADER.unpack_from(self._data, offset)
         if magic != _MAGIC or length > len(self._data) - start:
             return None
-        body = memoryview(self._data)[start : start + length]
-        if crc != _checksum(self._salt, self._number, offset, next_wal, body):
+        # The header goes first, or a torn message full of look-alikes would take hours to search.
+        if crc != _header_checksum(self._salt, self._number, offset, length, next_wal):
             return None
-        return body, next_wal
+        body = memoryview(self._data)[start : start + length]
+        return (body, next_wal) if body_crc == _body_checksum(crc, body) else None
