@@ -35,10 +35,10 @@ class LsmBackend(Backend):
         self.stores = (self._mailboxes, self._messages, sessions, registry, self._log)
 
     async def start(self) -> None:
-        await self.engine.start()
         await self._mailboxes.load_state()
         await self._messages.load_state()
         await self._log.load_state()
+        await self.engine.start()  # the first write, so damage found above leaves no trace
         self.engine.start_maintenance()
 
     def check_open(self) -> None:

@@ -102,7 +102,8 @@ class Engine:
 
         self._memtable = Memtable()
         self._wal: WalWriter | None = None
-        self._open = _Group(1)
+        self.reader.durable_group = 1  # what the logs held; no client reads before `start`
+        self._open = _Group(2)
         self._syncing: _Group | None = None
         self._gathering = False
         self._freeze_wanted = False
@@ -121,14 +122,14 @@ class Engine:
         found, self._found = self._found, None
         assert found is not None
         catalog, directory = self.catalog, self.catalog.directory
+        # Orphans go first: they may be what fills the disk, and each failed open leaves more.
+        await self._wal_thread.run(lambda: list(map(directory.discard, found.orphans)))
         self._memtable.wal = number = catalog.new_file_number()
         writer = partial(WalWriter, directory, catalog.manifest.salt, number)
         self._wal = await self._wal_thread.run(writer)
         catalog.set_memtables([self._memtable, found.unflushed])
         await self.maintenance.flush(found.unflushed, number)
-        listed = {run.name for run in catalog.version.runs.values()}
-        unlisted = [name for name in found.files if name not in listed]
-        await self._wal_thread.run(lambda: list(map(directory.discard, unlisted)))
+        await self._wal_thread.run(lambda: list(map(directory.discard, found.logs)))
 
     def start_maintenance(self) -> None:
         self._ticking = asyncio.create_task(self._keep_ticking())

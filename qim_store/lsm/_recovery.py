@@ -4,6 +4,7 @@ Nothing is removed or replaced here, so a store that fails to open is left as it
 """
 
 import os
+import struct
 from collections.abc import Iterator
 from contextlib import ExitStack
 
@@ -11,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from qim_store._model.errors import ConfigError
+from qim_store._native import lib
 from qim_store.contracts import BackendOptions
 from qim_store.lsm import _manifest
 from qim_store.lsm._directory import MANIFEST, Directory, run_name, wal_name
@@ -19,13 +21,18 @@ from qim_store.lsm._manifest import Manifest
 from qim_store.lsm._version import Memtable, Run, Tree
 from qim_store.lsm._wal import WalReader
 
+# The start of a run's frame, and what else its checksum covers: see native/frame.h.
+_RUN_FRAME = struct.Struct("<I2xI4x")
+_RUN_PLACE = struct.Struct("<QQQ")
+
 
 class Found(Struct, frozen=True):
     lock: File
     manifest: Manifest
     trees: list[list[Run]]
     unflushed: Memtable
-    files: list[str]
+    logs: list[str]  # what `unflushed` came from
+    orphans: list[str]  # files that nothing refers to
 
 
 def load(directory: Directory, options: BackendOptions) -> Found:
@@ -38,7 +45,12 @@ def load(directory: Directory, options: BackendOptions) -> Found:
         lock = directory.lock()
         undo.callback(lock.close)
         files = directory.numbered_files()
-        manifest = _manifest.read(directory) or _create(directory, options, files)
+        if (manifest := _manifest.read(directory)) is None:
+            manifest = _create(directory, options, files)
+        else:
+            # A killed process may have left its rename unsynced, and a crash could then keep
+            # the files that this open creates, and lose the only manifest.
+            directory.sync()
         options.shard_count(stored=manifest.shards, default=1)
         trees: list[list[Run]] = [[] for _ in Tree]
         for runs, infos in zip(trees, manifest.trees, strict=True):
@@ -47,14 +59,13 @@ def load(directory: Directory, options: BackendOptions) -> Found:
                     Run(directory, manifest.salt, info, directory.open(run_name(info.number)))
                 )
                 undo.callback(runs[-1].file.close)
-        unflushed = Memtable()
-        for name, ops in logged_groups(directory, manifest, files):
-            if not unflushed.apply(1, ops):
-                raise directory.damaged(name, "holds an operation that can't be applied")
-        # An unlisted file may be half written, so its number is never used again.
+        unflushed, logs = _replay(directory, manifest, files)
+        needed = {*logs, *(run.name for runs in trees for run in runs)}
+        orphans = [name for name in files if name not in needed]
+        # An orphan may outlast its removal, so new files are numbered above it.
         next_file = max(manifest.next_file, max(files.values(), default=0) + 1)
         undo.pop_all()
-    return Found(lock, replace(manifest, next_file=next_file), trees, unflushed, list(files))
+    return Found(lock, replace(manifest, next_file=next_file), trees, unflushed, logs, orphans)
 
 
 def _create(directory: Directory, options: BackendOptions, files: dict[str, int]) -> Manifest:
@@ -69,22 +80,60 @@ def _create(directory: Directory, options: BackendOptions, files: dict[str, int]
     return manifest
 
 
+def replay(directory: Directory, manifest: Manifest, files: dict[str, int]) -> Memtable:
+    """All that the logs hold, as group 1."""
+    return _replay(directory, manifest, files)[0]
+
+
+def _replay(
+    directory: Directory, manifest: Manifest, files: dict[str, int]
+) -> tuple[Memtable, list[str]]:
+    unflushed, logs = Memtable(), []
+    for log in _chain(directory, manifest, files):
+        logs.append(log.name)
+        for ops in log.groups():
+            if not unflushed.apply(1, ops):
+                raise directory.damaged(log.name, "holds an operation that can't be applied")
+    return unflushed, logs
+
+
 def logged_groups(
     directory: Directory, manifest: Manifest, files: dict[str, int]
 ) -> Iterator[tuple[str, memoryview]]:
     """(file name, operations) along the chain of logs."""
+    for log in _chain(directory, manifest, files):
+        for ops in log.groups():
+            yield log.name, ops
+
+
+def _chain(directory: Directory, manifest: Manifest, files: dict[str, int]) -> Iterator[WalReader]:
+    """Each must be read to its end before the next is asked for."""
     number, last = manifest.wal, manifest.next_file - 1
     while number:
-        reader = WalReader(directory, manifest.salt, number)
-        for ops in reader.groups():
-            yield wal_name(number), ops
-        last, number = number, reader.next_wal
-    # A log is written only after the link to it is synced, so one past the end must be empty.
+        yield (log := WalReader(directory, manifest.salt, number))
+        last, number = number, log.next_wal
     for name, later in files.items():
-        if (
-            later > last
-            and name == wal_name(later)
-            and WalReader(directory, manifest.salt, later).has_frame_from(0)
-        ):
+        if later <= last:
+            continue
+        if name == wal_name(later):
+            # A log is written only after the link to it is synced.
+            is_newer = WalReader(directory, manifest.salt, later).has_frame_from(0)
+        else:
+            # After a clean close, a run is written only once a newer manifest is durable.
+            is_newer = not manifest.wal and _is_own_run(directory, manifest.salt, later)
+        if is_newer:
             broken = wal_name(last) if manifest.wal else MANIFEST
             raise directory.damaged(broken, f"is damaged or out of date: it doesn't lead to {name}")
+
+
+def _is_own_run(directory: Directory, salt: int, number: int) -> bool:
+    """Whether this store wrote the file's first frame, under this number."""
+    file = directory.open(run_name(number))
+    try:
+        crc, length = _RUN_FRAME.unpack(file.read_all(0, _RUN_FRAME.size).ljust(_RUN_FRAME.size))
+        if _RUN_FRAME.size + length > file.size():
+            return False
+        covered = _RUN_PLACE.pack(salt, number, 0) + file.read_all(0, _RUN_FRAME.size + length)[4:]
+    finally:
+        file.close()
+    return bool(crc == lib.qim_crc32c(0, covered, len(covered)))
