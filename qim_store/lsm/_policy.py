@@ -6,12 +6,14 @@ newer rows always stay in front of the older ones that they replace.
 
 from collections.abc import Iterator, Sequence
 
+from qim_store._model.constants import MIB
 from qim_store.lsm._manifest import RunInfo
 
 FAN_IN = 4
 PAYLOAD_FAN_IN = 12  # a read finds its payloads in few runs however many there are
 _MAX_INPUTS = 32
 _SIZE_RATIO = 2
+_SMALL_TREE_BYTES = 32 * MIB
 GARBAGE_WHEN_BUSY = 0.5
 GARBAGE_WHEN_QUIET = 0.2
 
@@ -70,7 +72,10 @@ def everything(runs: Runs) -> slice | None:
     free = [run for run in runs if run is not None]
     if not 1 < len(free) == len(runs):
         return None
-    replacing = sum(run.size + run.hidden_bytes for run in free[:-1])
-    if replacing < GARBAGE_WHEN_QUIET * free[-1].size:
+    hidden = sum(run.hidden_bytes for run in free[:-1])
+    replacing = hidden + sum(run.size for run in free[:-1])
+    oldest = free[-1].size
+    # A small tree is cheap to rewrite, so one recalled body is reason enough.
+    if replacing < GARBAGE_WHEN_QUIET * oldest and not (hidden and oldest <= _SMALL_TREE_BYTES):
         return None
     return slice(max(0, len(runs) - _MAX_INPUTS), len(runs))
