@@ -121,9 +121,7 @@ class MailboxStore(Store, ABC):
         """
         shard = self._check_fence(fence)
         check_deliveries(deliveries)
-        for delivery in deliveries:
-            users = delivery.recipients.tobytes()
-            routing.check_recipients(delivery.tenant_id, users, self.shards, shard)
+        self._check_recipients(shard, deliveries)
         return await apply_stepwise(self, fence, deliveries, lanes, patience)
 
     def _check_shard(self, shard: object) -> int:
@@ -134,6 +132,11 @@ class MailboxStore(Store, ABC):
         if not isinstance(fence, Fence):
             raise checks.wrong_type("fence", "the result of claim_shard()", fence)
         return self._check_shard(fence.shard)
+
+    def _check_recipients(self, shard: int, deliveries: Sequence[Delivery]) -> None:
+        for delivery in deliveries:
+            users = delivery.recipients.tobytes()
+            routing.check_recipients(delivery.tenant_id, users, self.shards, shard)
 
     def _check_batch(self, batch: AppendMailboxBatch) -> None:
         self._check_shard(batch.shard)

@@ -63,6 +63,7 @@ class LocalRegistry(ShardRegistry, ABC):
         return lease
 
     async def release(self, lease: Lease) -> None:
+        self.backend.check_open()
         if lease.name in self._leases and self._leases[lease.name][0] == lease:
             del self._leases[lease.name]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from qim_store._model import checks, ids, routing, watermarks
+from qim_store._model import checks, fusing, ids, routing, watermarks
 from qim_store._model.mailbox import check_deliveries, check_dispatch_id
 from qim_store._model.records import encode
 from qim_store._model.shard_state import PROGRESS, SHARD_STATES, Progress, ShardState
@@ -112,24 +112,44 @@ class LsmMailboxStore(MailboxStore):
         lanes: Sequence[int] | None = None,
         patience: float | None = None,
     ) -> ApplyResult:
-        """One write, when every dispatch is new and no lane is behind."""
+        """One write, unless a lane is behind."""
         own = self._shards[self._check_fence(fence)]
         check_deliveries(deliveries)
+        if patience is not None:
+            checks.seconds("patience", patience)
         if lanes is None and deliveries:
-            base = ids.mailbox_seq(fence.shard_epoch, 0)
-            seqs = [base + delivery.log_offset for delivery in deliveries]
-            op = _keys.encode_op((lib.QIM_OP_DELIVER, own.number, base, deliveries))
             await self._engine.admit()
             async with own.lock:
-                fused = await self._is_fresh(op)
-                state = own.latest
-                state.check_fence(fence)
-                if fused := fused and not state.unpassed and seqs[0] - base > state.begun_offset:
-                    own.write(state.passed(seqs[-1] - base, self._now_ms()), op)
-            if fused:
+                seqs = await self._write_whole(own, fence, deliveries)
+            if seqs is not None:
                 await self._engine.barrier()
                 return ApplyResult(seqs, {})
         return await super().apply_dispatches(fence, deliveries, lanes=lanes, patience=patience)
+
+    async def _write_whole(
+        self, own: Shard, fence: Fence, deliveries: Sequence[Delivery]
+    ) -> list[int] | None:
+        """Their sequences, or None if nothing was written and it takes the stepwise path."""
+        own.latest.check_fence(fence)
+        if own.latest.unpassed:
+            return None
+        base = ids.mailbox_seq(own.latest.shard_epoch, 0)
+        ops = _keys.encode_op((lib.QIM_OP_DELIVER, own.number, base, deliveries))
+        if deliveries[0].log_offset > own.latest.begun_offset and await self._is_fresh(ops):
+            seqs = [base + delivery.log_offset for delivery in deliveries]
+        else:
+            self._check_recipients(own.number, deliveries)
+            keys = [_progress_key(own.number, delivery.dispatch_id) for delivery in deliveries]
+            known = PROGRESS.optional(await self._reader.get(Tree.PROGRESS, keys, latest=True))
+            if (fused := fusing.sort_out(own.latest, deliveries, known)) is None:
+                return None
+            seqs = fused.mailbox_seqs
+            ops = _keys.encode_op((lib.QIM_OP_DELIVER, own.number, base, fused.fresh))
+            ops += b"".join(_progress_op(own.number, *repeat) for repeat in fused.repeats.items())
+        own.latest.check_fence(fence)  # a cold read lets a new owner in
+        if deliveries[-1].log_offset > own.latest.begun_offset:
+            own.write(own.latest.passed(deliveries[-1].log_offset, self._now_ms()), ops)
+        return seqs
 
     async def dispatch_progress(self, shard: int, dispatch_id: bytes) -> list[DispatchProgress]:
         own = self._shards[self._check_shard(shard)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from array import array
 
 import pytest
 
@@ -108,6 +109,23 @@ async def test_a_lone_send_reaches_its_mailboxes_with_one_sync(tmp_path, monkeyp
             assert len(await texts(im, 2)) == count
             await im.settle()
             assert len(syncs) == count
+
+
+@in_a_loop
+async def test_a_batch_with_repeats_takes_one_sync(tmp_path, monkeypatch):
+    def batch(numbers, first_offset):
+        return [
+            qim_store.Delivery(number.to_bytes(16), bytes(32), offset, 0, array("Q", [1]), b"")
+            for offset, number in enumerate(numbers, first_offset)
+        ]
+
+    async with qim_store.open_mailbox_store(url_of(tmp_path)) as store:
+        fence = await store.claim_shard(0)
+        first = (await store.apply_dispatches(fence, batch([0, 1], 0))).mailbox_seqs
+        syncs, real = [], OsFile.sync
+        monkeypatch.setattr(OsFile, "sync", lambda file: syncs.append(real(file)))
+        seqs = (await store.apply_dispatches(fence, batch([1, 0, 2, 2], 1))).mailbox_seqs
+        assert (seqs, len(syncs)) == ([first[1], first[0], first[0] + 3, first[0] + 3], 1)
 
 
 def test_macos_is_asked_to_empty_the_drives_cache(tmp_path, monkeypatch):
