@@ -7,6 +7,7 @@ from itertools import count
 
 from qim_store._messenger.backends import backends_of
 from qim_store._messenger.options import Settings
+from qim_store._model.constants import CLOCK_REGRESSION_REJECT_MS
 from qim_store._model.cursors import SECRET_BYTES, Signer
 from qim_store._model.errors import ConfigError, StoreClosed
 from qim_store._model.results import Durability
@@ -19,12 +20,13 @@ class Core:
         self, stores: Stores, settings: Settings, secret: bytes, cleanup: AsyncExitStack
     ) -> None:
         self.stores = stores
-        self.now_ms = settings.backend.now_ms
+        self._clock_ms = settings.backend.now_ms
+        self._latest_ms = 0
         self.signer = Signer(secret)
         self.pipeline = Pipeline(
             stores,
             secret=secret,
-            now_ms=self.now_ms,
+            now_ms=self._clock_ms,
             dedup_window_ms=settings.dedup_window_ms,
             mailbox_retention_ms=settings.backend.mailbox_retention_ms,
         )
@@ -49,6 +51,17 @@ class Core:
             await core.close()
             raise
         return core
+
+    def now_ms(self) -> int:
+        """The time for reads. A small step back must not show an expired message again.
+
+        A large one is followed: holding on to a wrong time would hide every new message that
+        expires.
+        """
+        now_ms = self._clock_ms()
+        if not 0 < self._latest_ms - now_ms <= CLOCK_REGRESSION_REJECT_MS:
+            self._latest_ms = now_ms
+        return self._latest_ms
 
     def new_client_message_id(self) -> str:
         return f"{self._key_prefix}{next(self._key_numbers):x}"

@@ -77,6 +77,14 @@ class RevisionSuite(Suite):
             assert (copy.body, copy.text, copy.metadata, copy.expires_at) == (b"", None, None, ends)
             im = await harness.restart(im)
 
+    async def test_a_small_step_back_of_the_clock_revives_nothing(
+        self, harness: Harness, im: Messenger
+    ) -> None:
+        await im.send(A, AB, "secret", retention=timedelta(minutes=1))
+        for step in (60, -4):
+            harness.clock.advance(step)
+            assert [copy.body for copy in await _every_copy(im, B)] == [b""]
+
     async def test_a_recall_holds_before_its_event_is_delivered(
         self, harness: Harness, im: Messenger
     ) -> None:
