@@ -4,7 +4,18 @@ CORE := qim_store/_native/_core.abi3.so
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wstrict-prototypes \
 	-Wmissing-prototypes -Wvla -Werror
 
-.PHONY: build demo test lint clean
+CLANG ?= clang
+SANITIZE := -std=c11 -O1 -g -fno-omit-frame-pointer -Inative \
+	-fsanitize=address,undefined -fno-sanitize-recover=all
+SECONDS := 600
+JOBS := 1
+TARGET := kernels runs operations python
+FUZZED := $(patsubst native/%.c,build/fuzz/objects/%.o,$(wildcard native/*.c))
+FUZZ_NEEDS := $(patsubst %,build/fuzz/%/fuzzer,$(filter kernels runs operations,$(TARGET))) \
+	$(if $(filter python,$(TARGET)),.venv/atheris)
+
+.PHONY: build demo test lint torture sanitize fuzz need-clang clean
+.SECONDARY: $(FUZZED) $(patsubst fuzz/%.c,build/fuzz/harness/%.o,$(wildcard fuzz/*.c))
 
 build: $(CORE)
 
@@ -29,6 +40,48 @@ lint: build
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	for source in native/*.c; do $(CC) -std=c11 -O2 $(WARNINGS) -c $$source -o /dev/null || exit 1; done
+
+torture: build
+	$(BIN)/python -m tests.durability.torture --points 50000 --jobs 2
+
+# ARGS goes to pytest.
+sanitize: build build/sanitize/_core.so
+	$(BIN)/python -m fuzz.sanitize build/sanitize/_core.so \
+		"$$($(CLANG) -print-file-name=libclang_rt.asan-$$(uname -m).so)" $(ARGS)
+
+# Runs each TARGET for SECONDS, JOBS of them at once.
+fuzz: build $(FUZZ_NEEDS)
+	$(BIN)/python -m fuzz.run --seconds $(SECONDS) --jobs $(JOBS) $(TARGET)
+
+need-clang:
+	@test -f "$$($(CLANG) -print-file-name=libclang_rt.fuzzer-$$(uname -m).a)" || { \
+		echo "This needs clang, with its sanitizers and libFuzzer." \
+			"On Debian: apt-get install clang libclang-rt-dev llvm" >&2; exit 1; }
+
+.venv/atheris: .venv/installed
+	$(BIN)/pip install --quiet atheris
+	touch $@
+
+# Not through setup.py: Python's own flags include -fwrapv, which hides signed overflow.
+build/sanitize/_core.so: .venv/installed $(wildcard native/*.[ch]) native/ffi_build.py | need-clang
+	mkdir -p $(@D)
+	$(BIN)/python -c 'from native.ffi_build import ffi; ffi.emit_c_code("$(@D)/_core.c")'
+	$(CLANG) $(SANITIZE) -shared -shared-libasan -fPIC $(@D)/_core.c native/*.c -o $@ \
+		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+
+build/fuzz/objects/%.o: native/%.c $(wildcard native/*.h) | need-clang
+	@mkdir -p $(@D)
+	@$(CLANG) $(SANITIZE) -fsanitize=fuzzer-no-link -c $< -o $@ \
+		-Dmalloc=fuzz_malloc -Dcalloc=fuzz_calloc -Drealloc=fuzz_realloc
+
+# The harnesses are not instrumented for coverage, so only the core's edges guide and count.
+build/fuzz/harness/%.o: fuzz/%.c $(wildcard fuzz/*.h native/*.h) | need-clang
+	@mkdir -p $(@D)
+	@$(CLANG) $(SANITIZE) $(WARNINGS) -c $< -o $@
+
+build/fuzz/%/fuzzer: $(addprefix build/fuzz/harness/,%.o harness.o store.o) $(FUZZED)
+	@mkdir -p $(@D)
+	@$(CLANG) $(SANITIZE) -fsanitize=fuzzer $^ -o $@
 
 clean:
 	rm -rf .venv build dist *.egg-info $(CORE)

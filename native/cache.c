@@ -29,13 +29,30 @@ void qim_run_free(qim_run *run) {
     free(run);
 }
 
+int qim_run_verify(const qim_run *run, uint64_t offset, const uint8_t *data, size_t len,
+                   size_t *good) {
+    buffer scratch = {0};
+    int status = QIM_OK;
+    for (*good = 0; !status && len - *good >= FRAME_HEADER_BYTES;) {
+        slice frame = {data + *good, frame_length(data + *good)};
+        if (frame.len > len - *good) break;
+        frame_place place = {run->salt, run->file_number, offset + *good};
+        qim_block *block = NULL;
+        if (!(status = block_load(frame, place, &scratch, &block))) *good += frame.len;
+        free(block);
+    }
+    buffer_free(&scratch);
+    return status;
+}
+
 qim_cache *qim_cache_new(size_t capacity) {
     size_t bucket_count = 64;
     while (bucket_count < capacity / 2048) bucket_count *= 2;
     qim_cache *cache = malloc(sizeof *cache);
     qim_block **buckets = calloc(bucket_count, sizeof *buckets);
     if (cache && buckets) {
-        *cache = (qim_cache){.capacity = capacity, .bucket_count = bucket_count, .buckets = buckets};
+        *cache =
+            (qim_cache){.capacity = capacity, .bucket_count = bucket_count, .buckets = buckets};
         return cache;
     }
     free(cache);

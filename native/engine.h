@@ -36,7 +36,7 @@ enum {
 enum {
     QIM_OP_PUT = 0,      /* tree, [[key, value or nil, stamp], ...] */
     QIM_OP_PUT_EACH = 1, /* tree, key prefix, packed users, key suffix, value */
-    QIM_OP_DELIVER = 2,  /* shard, seq of offset 0, [[id, digest, offset, tenant, users, payload]] */
+    QIM_OP_DELIVER = 2,  /* shard, offset 0's seq, [[id, digest, offset, tenant, users, payload]] */
     QIM_OP_APPEND = 3,   /* shard, seq, tenant, users, payload */
     QIM_OP_TRIM = 4      /* shard, seq, tenant, user */
 };
@@ -62,6 +62,10 @@ size_t qim_memtable_keys(const qim_memtable *table, int tree);
 int qim_run_open(uint64_t salt, uint64_t file_number, uint64_t top_offset, const uint8_t *top,
                  size_t len, qim_run **run);
 void qim_run_free(qim_run *run);
+/* Decodes the whole frames in `data`, which is the run's file from `offset` on. `good` is how many
+ * bytes of them are sound. */
+int qim_run_verify(const qim_run *run, uint64_t offset, const uint8_t *data, size_t len,
+                   size_t *good);
 
 /* The block cache. An added block stays, even over capacity, until it is unpinned. */
 qim_cache *qim_cache_new(size_t capacity);

@@ -107,7 +107,8 @@ void inbox_read(const inbox *box, const inbox_slot *slot, uint64_t group, uint64
 }
 
 slice inbox_key(const inbox *box, const inbox_slot *slot, uint8_t *key) {
-    return postings_key(key, arrival_at(box, slot->newest_arrival)->shard, slot->tenant, slot->user);
+    uint32_t shard = arrival_at(box, slot->newest_arrival)->shard;
+    return postings_key(key, shard, slot->tenant, slot->user);
 }
 
 static slice key_of_slot(const void *box, const void *slot, uint8_t *scratch) {

@@ -68,7 +68,8 @@ static void write_page(lookup *read, const qim_view *payloads, uint32_t shard, c
         if (seq > through || (has_more = count == max_items)) break;
         uint8_t key[PAYLOAD_KEY_BYTES];
         row found = {0};
-        presence answer = find_payload(read, payloads, payload_key(key, shard, seq), &likely, &found);
+        presence answer =
+            find_payload(read, payloads, payload_key(key, shard, seq), &likely, &found);
         if (answer == ABSENT || (answer == FOUND && found.deleted))
             lookup_fail(read, QIM_NO_PAYLOAD, NULL);
         if (answer == FOUND) {
@@ -90,7 +91,8 @@ int64_t qim_page(const qim_view *view, qim_reply *reply, uint64_t group, const q
                  uint32_t shard, uint64_t tenant, uint64_t user, int64_t after, uint64_t through,
                  uint64_t horizon, size_t cap, size_t max_items, uint64_t max_bytes) {
     lookup read = lookup_start(view, reply);
-    mailbox_query query = {shard, tenant, user, after < 0 ? horizon : (uint64_t)after, horizon, cap};
+    uint64_t start = after < 0 ? horizon : (uint64_t)after;
+    mailbox_query query = {shard, tenant, user, start, horizon, cap};
     postings list = {0};
     if (collect(&read, view, group, &query, &list)) {
         reply->floor = list.floor;

@@ -35,7 +35,9 @@ static rowtable *unpack_tree(qim_memtable *table, reader *in) {
     return &table->trees[unpack_between(in, QIM_POSTINGS + 1, QIM_TREE_COUNT - 1)];
 }
 
-static uint32_t unpack_shard(reader *in) { return (uint32_t)unpack_between(in, 0, SHARD_LIMIT - 1); }
+static uint32_t unpack_shard(reader *in) {
+    return (uint32_t)unpack_between(in, 0, SHARD_LIMIT - 1);
+}
 
 static uint64_t unpack_seq(reader *in) { return unpack_between(in, 1, INT64_MAX); }
 
@@ -54,7 +56,8 @@ delivery unpack_delivery(reader *in) {
     item.tenant = unpack_uint(in);
     item.users = unpack_users(in);
     item.payload = unpack_binary(in);
-    if (item.dispatch_id.len != DISPATCH_ID_BYTES || item.digest.len != DIGEST_BYTES) in->bad = true;
+    if (item.dispatch_id.len != DISPATCH_ID_BYTES || item.digest.len != DIGEST_BYTES)
+        in->bad = true;
     return item;
 }
 
@@ -158,8 +161,11 @@ static const struct {
     size_t items;
     int (*apply)(qim_memtable *, uint64_t, reader *);
 } OPERATIONS[] = {
-    [QIM_OP_PUT] = {3, put},       [QIM_OP_PUT_EACH] = {6, put_each}, [QIM_OP_DELIVER] = {4, deliver},
-    [QIM_OP_APPEND] = {6, append}, [QIM_OP_TRIM] = {5, trim},
+    [QIM_OP_PUT] = {3, put},
+    [QIM_OP_PUT_EACH] = {6, put_each},
+    [QIM_OP_DELIVER] = {4, deliver},
+    [QIM_OP_APPEND] = {6, append},
+    [QIM_OP_TRIM] = {5, trim},
 };
 
 static int apply_all(qim_memtable *table, uint64_t group, slice ops) {

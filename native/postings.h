@@ -1,7 +1,8 @@
 /* A user's posting list: the sequences of their entries, and their floor.
  *
  * Stored, the row's stamp is the newest sequence (0: none), and its value is the floor and then
- * the gaps down to each older one, as varints. Newest first lets a caught-up reader stop at once. */
+ * the gaps down to each older one, as varints. Newest first lets a caught-up reader stop at
+ * once. */
 #ifndef QIM_POSTINGS_H
 #define QIM_POSTINGS_H
 

@@ -174,6 +174,7 @@ bool node_read(const row_node *node, uint64_t group, row *found) {
     const row_version *version = node->newest;
     while (version && version->group > group) version = version->older;
     if (!version) return false;
-    *found = (row){node_key(node), {version->value, version->len}, version->stamp, version->deleted};
+    slice value = {version->value, version->len};
+    *found = (row){node_key(node), value, version->stamp, version->deleted};
     return true;
 }

@@ -41,6 +41,16 @@ static void advance_in_memtable(source *from) {
     from->ended = true;
 }
 
+/* A reader checks order only within its block, and a key out of order would spoil the output. */
+static int open_rows(source *from, slice raw) {
+    row_reader ahead;
+    rows_open(&ahead, raw);
+    if (rows_next(&ahead) && slice_compare(ahead.current.key, from->rows.current.key) <= 0)
+        return QIM_CORRUPT;
+    rows_open(&from->rows, raw);
+    return QIM_OK;
+}
+
 /* Every frame is checked, though only data frames are used. */
 static int next_frame(source *from) {
     uint64_t left = from->size - from->place.offset;
@@ -58,8 +68,7 @@ static int next_frame(source *from) {
     from->place.offset += frame.len;
     from->ended = kind == FRAME_TOP;
     if (from->ended != (from->place.offset == from->size)) return QIM_CORRUPT;
-    if (kind == FRAME_DATA) rows_open(&from->rows, raw);
-    return QIM_OK;
+    return kind == FRAME_DATA ? open_rows(from, raw) : QIM_OK;
 }
 
 int source_advance(source *from) {

@@ -144,20 +144,20 @@ class Codec(Generic[R]):
     def one(self, data: bytes) -> R:
         try:
             return self._decode(data)
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise self._unreadable(error) from error
 
     def many(self, rows: Iterable[bytes]) -> list[R]:
         try:
             return list(map(self._decode, rows))
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise self._unreadable(error) from error
 
     def optional(self, rows: Iterable[bytes | None]) -> list[R | None]:
         decode = self._decode
         try:
             return [None if row is None else decode(row) for row in rows]
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise self._unreadable(error) from error
 
     def _unreadable(self, error: Exception) -> CorruptEntry:

@@ -6,7 +6,7 @@ import re
 import socket
 from contextlib import suppress
 
-from qim_store._model.errors import CorruptEntry, StoreLocked
+from qim_store._model.errors import ConfigError, CorruptEntry, StoreLocked
 from qim_store.lsm._disk import Disk, File
 
 LOCK = "LOCK"
@@ -35,6 +35,12 @@ class Directory:
 
     def damaged(self, name: str, what: str) -> CorruptEntry:
         return CorruptEntry(f"{self.path_of(name)} {what}; restore the store from a backup")
+
+    def make(self) -> None:
+        try:
+            self.disk.make_dirs(self.path)
+        except (FileExistsError, NotADirectoryError):
+            raise ConfigError(f"{self.path} is not a directory, or lies inside a file") from None
 
     def lock(self) -> File:
         try:

@@ -66,7 +66,7 @@ def read(directory: Directory) -> Manifest | None:
         )
     try:
         manifest = msgspec.msgpack.decode(body, type=Manifest)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise directory.damaged(MANIFEST, f"can't be decoded ({error})") from error
     if len(manifest.trees) != lib.QIM_TREE_COUNT:
         raise directory.damaged(MANIFEST, "has the wrong number of trees")

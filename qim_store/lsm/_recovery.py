@@ -11,7 +11,6 @@ from contextlib import ExitStack
 from msgspec import Struct
 from msgspec.structs import replace
 
-from qim_store._model.errors import ConfigError
 from qim_store._native import lib
 from qim_store.contracts import BackendOptions
 from qim_store.lsm import _manifest
@@ -36,10 +35,7 @@ class Found(Struct, frozen=True):
 
 
 def load(directory: Directory, options: BackendOptions) -> Found:
-    try:
-        directory.disk.make_dirs(directory.path)
-    except (FileExistsError, NotADirectoryError):
-        raise ConfigError(f"{directory.path} is not a directory, or lies inside a file") from None
+    directory.make()
     _manifest.read(directory)  # a newer format is refused before even the lock is written
     with ExitStack() as undo:
         lock = directory.lock()
@@ -89,7 +85,7 @@ def _replay(
     directory: Directory, manifest: Manifest, files: dict[str, int]
 ) -> tuple[Memtable, list[str]]:
     unflushed, logs = Memtable(), []
-    for log in _chain(directory, manifest, files):
+    for log in log_chain(directory, manifest, files):
         logs.append(log.name)
         for ops in log.groups():
             if not unflushed.apply(1, ops):
@@ -97,16 +93,9 @@ def _replay(
     return unflushed, logs
 
 
-def logged_groups(
+def log_chain(
     directory: Directory, manifest: Manifest, files: dict[str, int]
-) -> Iterator[tuple[str, memoryview]]:
-    """(file name, operations) along the chain of logs."""
-    for log in _chain(directory, manifest, files):
-        for ops in log.groups():
-            yield log.name, ops
-
-
-def _chain(directory: Directory, manifest: Manifest, files: dict[str, int]) -> Iterator[WalReader]:
+) -> Iterator[WalReader]:
     """Each must be read to its end before the next is asked for."""
     number, last = manifest.wal, manifest.next_file - 1
     while number:

@@ -90,6 +90,8 @@ class WalReader:
         offset = 0
         while not self.next_wal and (frame := self._frame_at(offset)) is not None:
             body, self.next_wal = frame
+            if 0 < self.next_wal <= self._number:  # following it could go round for ever
+                raise self._directory.damaged(self.name, "leads back to an earlier log")
             offset += _HEADER.size + len(body)
             yield body
         if self.has_frame_from(offset):

@@ -1,0 +1,1 @@
+"""Fuzzers, and the sanitizer run. `make fuzz` and `make sanitize` start them."""
