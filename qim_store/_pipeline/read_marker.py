@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from qim_store._model.errors import OutcomeUnknown, QimError
 from qim_store._model.records import CommitEvent, Kind, encode
 from qim_store._pipeline.id_source import IdSource
 from qim_store.contracts import OUTBOX, CommitLog, SessionStore
@@ -34,7 +35,13 @@ class ReadMarker:
             # The event goes first, and the projection applies it too. The other way round, a
             # crash would leave a position that no device hears of, even after a retry.
             await self._log.append({OUTBOX: events})
-            await self._log.hand_over(self._sessions)
-            await self._sessions.update(reads=moves)
-            await self._sessions.barrier()
+            try:
+                await self._log.hand_over(self._sessions)
+                await self._sessions.update(reads=moves)
+                await self._sessions.barrier()
+            except QimError as error:
+                raise OutcomeUnknown(
+                    "the read position may or may not have moved; repeat the call. "
+                    f"The cause: {error}"
+                ) from error
         return [None] * len(reads)

@@ -18,17 +18,19 @@ Job = Callable[[Lease], Awaitable[None]]
 
 
 class Supervisor:
+    """`on_stop` is called when a job stops for good, or its lease is lost."""
+
     def __init__(
         self,
         registry: ShardRegistry,
         owner: bytes,
         jobs: Mapping[str, Job],
-        on_failure: Callable[[], None],
+        on_stop: Callable[[], None],
     ) -> None:
         self._registry = registry
         self._owner = owner
         self._jobs = jobs
-        self._on_failure = on_failure
+        self._on_stop = on_stop
         self._held: dict[str, tuple[Lease, asyncio.Task[None]]] = {}
         self._renewing: asyncio.Task[None] | None = None
         self.stopped: dict[str, Exception] = {}  # jobs that must not go on, and why
@@ -72,8 +74,9 @@ class Supervisor:
                 task.cancel()
                 await asyncio.wait([task])
                 del self._held[name]
+                self.stopped.pop(name, None)  # whether it can go on is the next owner's to find out
+                self._on_stop()
             if lease is not None:
-                self.stopped.pop(name, None)
                 task = asyncio.create_task(self._keep_running(job, lease), name=f"qim {name}")
                 self._held[name] = lease, task
 
@@ -85,11 +88,14 @@ class Supervisor:
             except (Fenced, StoreClosed):
                 return  # the next renewal tells whether it is still ours
             except Exception as error:
+                # A store or a task group may answer cancellation with an error of its own.
+                if (task := asyncio.current_task()) is not None and task.cancelling():
+                    return
                 passing = isinstance(error, QimError) and error.retryable
                 if not passing or isinstance(error, ReadinessFailed):
                     logger.error("%s has stopped: %s", lease.name, error, exc_info=error)
                     self.stopped[lease.name] = error
-                    self._on_failure()
+                    self._on_stop()
                     return
                 if str(error) != last:
                     last = str(error)
