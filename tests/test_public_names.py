@@ -27,8 +27,8 @@ CONTRACTS = """
     Store StoreUrl Transition WatermarkAdvance claim_blocks
 """
 MESSENGER = """
-    add_members close conversations create_group edit history listen mark_read members recall
-    remove_members send send_many settle sync tenant unread
+    add_members backup close conversations create_group edit history listen mark_read members
+    recall remove_members send send_many settle sync tenant unread
 """
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from qim_servers.cli import files
 from qim_servers.cli.demo.command import demo
 from qim_servers.cli.failures import EXIT_ERROR, EXIT_INTERRUPTED, explain
 from qim_servers.cli.replay.command import replay
@@ -15,6 +16,10 @@ from qim_servers.cli.terminal import warn
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(demo)
 app.command()(replay)
+app.command()(files.check)
+app.command()(files.stats)
+app.command()(files.backup)
+app.command()(files.restore)
 
 
 def _print_version(wanted: bool) -> None:

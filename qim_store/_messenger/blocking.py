@@ -155,6 +155,7 @@ class BlockingMessenger:
     add_members = _blocking(Messenger.add_members)
     remove_members = _blocking(Messenger.remove_members)
     members = _blocking(Messenger.members)
+    backup = _blocking(Messenger.backup)
 
     def tenant(self, tenant_id: int) -> "BlockingMessenger":
         """The same store, scoped to another tenant. Closing either closes both."""

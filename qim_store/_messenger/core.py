@@ -66,6 +66,14 @@ class Core:
     def new_client_message_id(self) -> str:
         return f"{self._key_prefix}{next(self._key_numbers):x}"
 
+    async def backup(self, path: str) -> None:
+        if len(self._backends) > 1:
+            raise ConfigError(
+                "a store opened with log= or messages= can't be copied as of one moment; "
+                "close it, and back up each part"
+            )
+        await self.stores.mailboxes.backend.backup(path)
+
     def check_usable(self) -> None:
         if self._closing is not None:
             raise StoreClosed("this store was closed; open it again")

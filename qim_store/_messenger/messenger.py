@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from itertools import islice
+from os import PathLike
 from typing import Any, Literal, Self, cast
 
 from qim_store._messenger import conversations, messages, sync
@@ -252,6 +253,11 @@ class Messenger:
         page = everyone[start : start + limit].tolist()
         finished = start + limit >= len(everyone)
         return MemberPage(page, None if finished else core.signer.seal(scope, page[-1].to_bytes(8)))
+
+    async def backup(self, path: str | PathLike[str]) -> None:
+        """Copy the whole store, every tenant of it, into a new directory. Writes may go on."""
+        self._core.check_usable()
+        await self._core.backup(checks.directory("path", path))
 
     async def close(self) -> None:
         """Finish the writes under way and release the store. Delivery resumes at the next open."""

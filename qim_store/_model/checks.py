@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from itertools import islice
+from os import PathLike
 from typing import Any, TypeGuard
 
 from qim_store._model import users as user_sets
@@ -103,6 +104,15 @@ def label(name: str, value: object) -> bytes:
     if not isinstance(value, str):
         raise wrong_type(name, "a str", value)
     return short_bytes(name, utf8(name, value))
+
+
+def directory(name: str, value: object) -> str:
+    path = value.__fspath__() if isinstance(value, PathLike) else value
+    if not isinstance(path, str):
+        raise wrong_type(name, "a str or a pathlib.Path", value)
+    if not path or "\0" in path or "://" in path:
+        raise InvalidArgument(f"{name} must name a directory: not empty, not a URL, with no NUL")
+    return path
 
 
 def body(value: object) -> bytes:

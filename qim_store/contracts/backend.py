@@ -59,6 +59,10 @@ class Backend(ABC):
     async def close(self) -> None:
         """Release everything. Closing twice does nothing."""
 
+    async def backup(self, path: str) -> None:
+        """Write all that is durable, as of one moment, into a new directory."""
+        raise ConfigError("only an lsm:// store has files of its own to back up")
+
 
 class Store:
     """The part that all contracts share."""

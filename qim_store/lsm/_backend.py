@@ -6,7 +6,7 @@ from contextlib import suppress
 from qim_store._model.errors import ConfigError, QimError, Unavailable
 from qim_store._model.results import Durability
 from qim_store.contracts import Backend, BackendOptions, StoreUrl
-from qim_store.lsm import _recovery
+from qim_store.lsm import _backup, _recovery
 from qim_store.lsm._catalog import ManifestInDoubt
 from qim_store.lsm._directory import Directory
 from qim_store.lsm._disk import Disk
@@ -46,6 +46,9 @@ class LsmBackend(Backend):
 
     async def barrier(self) -> None:
         await self.engine.barrier()
+
+    async def backup(self, path: str) -> None:
+        await _backup.backup(self.engine, path)
 
     async def close(self) -> None:
         self._log.wake_readers()  # they run after the engine is marked closed, and see that

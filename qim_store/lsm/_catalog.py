@@ -48,7 +48,7 @@ class Catalog:
         self._workers = workers
         self._next_file = manifest.next_file
         self._thresholds = [array("Q", bytes(8 * PARTITION_COUNT)) for _ in Tree]
-        self._lock = asyncio.Lock()
+        self.lock = asyncio.Lock()  # held while the set of files changes
         self._in_doubt = False
         self._retiring: set[asyncio.Task[None]] = set()
 
@@ -105,7 +105,7 @@ class Catalog:
         trimmed_entries: int = 0,
     ) -> None:
         """After any error but ManifestInDoubt, nothing has changed."""
-        async with self._lock:
+        async with self.lock:
             if self._in_doubt:
                 raise ManifestInDoubt("an earlier manifest could not be published")
             trees = [list(runs) for runs in self.version.trees]
