@@ -1,0 +1,27 @@
+"""A store written in each format still opens, whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import qim_store
+from qim_store.lsm._manifest import FORMAT_VERSION
+from tests.formats.content import NOW, OPTIONS, read_everything
+from tests.lsm.support import engine_of, in_a_loop, url_of
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@in_a_loop
+async def test_a_stored_fixture_has_all_its_content(tmp_path, version):
+    fixture = Path(__file__).parent / f"lsm-{version}"
+    expected = json.loads((fixture / "expected.json").read_text())
+    assert all(ack["duplicate"] for ack in expected["content"]["retries"])
+    assert {file.suffix for file in (fixture / "store").iterdir()} == {"", ".run", ".wal"}
+    shutil.copytree(fixture / "store", tmp_path / "store")
+    for _ in ("as it was stored", "after this version has rewritten it"):
+        async with qim_store.open(url_of(tmp_path / "store"), clock=lambda: NOW, **OPTIONS) as im:
+            found = await read_everything(im, expected["cursors"], expected["retries"])
+            assert found == expected["content"]
+            await engine_of(im).tidy()
