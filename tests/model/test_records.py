@@ -1,0 +1,177 @@
+"""Stores hold these bytes. If a test here fails, the change needs a new format version.
+
+Fields are given by name and with distinct values, so that reordering them fails too. Short ids
+keep the bytes readable: `c4 01 63` is b"c".
+"""
+
+from collections.abc import Callable
+
+import pytest
+
+from qim_store import CorruptEntry
+from qim_store._model import records
+from qim_store._model.records import Codec, KeyType, Kind, Record, State, encode
+from qim_store._model.shard_state import Progress, ShardState
+from qim_store._pipeline.retention import ProgressMark
+from qim_store.lsm._log import _LogRow, _StreamState, _Stretch
+from qim_store.lsm._unpublished import _Batch
+
+EVENT = records.CommitEvent(
+    kind=Kind.MEMBERSHIP,
+    event_id=b"e",
+    conversation=b"c",
+    version=4,
+    seq=5,
+    actor=6,
+    audience_version=7,
+    created_ms=8,
+    expires_ms=9,
+    message_id=b"m",
+    previous_membership_version=10,
+    joined=True,
+    changed=b"u",
+)
+EVENT_HEX = "9e 01 03 c40165 c40163 04 05 06 07 08 09 c4016d 0a c3 c40175"
+
+GOLDEN = [
+    (
+        records.MessageRecord(
+            conversation=b"c",
+            seq=3,
+            message_id=b"m",
+            sender=2**63 - 1,
+            client_key=b"k",
+            client_key_type=KeyType.BYTES,
+            type="t",
+            created_ms=1_700_000_000_000,
+            expires_ms=4,
+            membership_version=5,
+            counts_as_unread=True,
+            mentions=(6, 7),
+            reply_to=None,
+            metadata=b"{}",
+            is_text=False,
+            body_size=8,
+            body=b"b",
+            state=State.EDITED,
+            revision=9,
+            edited_ms=10,
+        ),
+        "dc0015 01 c40163 03 c4016d cf7fffffffffffffff c4016b 01 a174 cf0000018bcfe56800 04 05"
+        "c3 920607 c0 c4027b7d c2 08 c40162 02 09 0a",
+    ),
+    (
+        records.Head(
+            version=2,
+            last_seq=3,
+            last_message_seq=4,
+            activity=b"a",
+            membership_version=5,
+            member_count=6,
+            shared_history=True,
+            origin=b"o",
+        ),
+        "99 01 02 03 04 c40161 05 06 c3 c4016f",
+    ),
+    (
+        records.Claim(conversation=b"c", fingerprint=b"f", message_id=b"m", seq=2, expires_ms=3),
+        "96 01 c40163 c40166 c4016d 02 03",
+    ),
+    (records.Transition(seq=2, joined=True, activity=b"a"), "94 01 02 c3 c40161"),
+    (EVENT, EVENT_HEX),
+    (
+        records.GroupDispatch(
+            dispatch_id=b"i",
+            digest=b"d",
+            target_shard=2,
+            fencing_epoch=3,
+            tenant_id=4,
+            recipients=b"r",
+            payload=b"p",
+            projected=True,
+        ),
+        "99 01 c40169 c40164 02 03 04 c40172 c40170 c3",
+    ),
+    (records.ClockWindow(end_ms=3, wall_ms=2), "93 01 03 02"),
+    (
+        Progress(digest=b"d", mailbox_seq=2, observed_seq=3, pending=((4, 7, (5, 6)),)),
+        "95 01 c40164 02 03 91 93 04 07 920506",
+    ),
+    (
+        ShardState(
+            fencing_epoch=2,
+            nonce=b"n",
+            shard_epoch=3,
+            packed_watermarks=b"w",
+            begun_offset=-1,
+            unpassed=((4, b"i", 2**64 - 1),),
+            forgotten_seq=5,
+            arrived_ms=6,
+            expired_seq=7,
+        ),
+        "9a 01 02 c4016e 03 c40177 ff 91 93 04 c40169 cfffffffffffffffff 05 06 07",
+    ),
+    (ProgressMark(at_ms=2, log_offsets=[3, 4]), "93 01 02 920304"),
+    (_LogRow(offset=2, records=[b"r"]), "93 01 02 91c40172"),
+    (_Stretch(offset=2, token=b"t"), "93 01 02 c40174"),
+    (_StreamState(first=2, checkpoint=3), "93 01 02 03"),
+    (_Batch(number=2, events=[EVENT]), "93 01 02 91" + EVENT_HEX),
+]
+
+every_record = pytest.mark.parametrize(
+    ("record", "stored"),
+    [pytest.param(item, bytes.fromhex(text), id=type(item).__name__) for item, text in GOLDEN],
+)
+
+
+def readers(kind: type[Record]) -> list[Callable[[bytes], Record | None]]:
+    codec = Codec(kind)
+    return [codec.one, lambda row: codec.many([row])[0], lambda row: codec.optional([None, row])[1]]
+
+
+def test_every_kind_of_record_has_golden_bytes() -> None:
+    assert {type(record) for record, _ in GOLDEN} == set(Record.__subclasses__())
+
+
+@every_record
+def test_golden_bytes(record: Record, stored: bytes) -> None:
+    assert encode(record).hex() == stored.hex()
+    for read in readers(type(record)):
+        assert read(stored) == record
+
+
+def test_the_numbers_of_stored_enums() -> None:
+    assert Kind.__members__ == {"MESSAGE": 0, "EDIT": 1, "RECALL": 2, "MEMBERSHIP": 3, "READ": 4}
+    assert State.__members__ == {"NORMAL": 0, "RECALLED": 1, "EDITED": 2}
+    assert KeyType.__members__ == {"STR": 0, "BYTES": 1, "UUID": 2}
+
+
+@every_record
+@pytest.mark.parametrize("version", [b"\x00", b"\x02", b"\xc0", b"\xa11"], ids=bytes.hex)
+def test_an_unknown_version_is_refused(record: Record, stored: bytes, version: bytes) -> None:
+    other = stored.replace(b"\x01", version, 1)
+    for read in readers(type(record)):
+        with pytest.raises(CorruptEntry, match=f"{type(record).__name__}.*newer") as caught:
+            read(other)
+        assert caught.value.__cause__ is not None
+
+
+@every_record
+def test_a_record_cut_short_or_run_on_is_refused(record: Record, stored: bytes) -> None:
+    for damaged in [*(stored[:size] for size in range(len(stored))), stored + b"\0"]:
+        for read in readers(type(record)):
+            with pytest.raises(CorruptEntry):
+                read(damaged)
+
+
+def test_a_field_may_be_added_at_the_end() -> None:
+    older, newer = bytes.fromhex("92 01 03"), bytes.fromhex("94 01 03 02 c3")
+    assert records.CLOCK_WINDOWS.many([older, newer]) == [
+        records.ClockWindow(end_ms=3, wall_ms=0),
+        records.ClockWindow(end_ms=3, wall_ms=2),
+    ]
+
+
+def test_an_unknown_kind_of_event_is_refused() -> None:
+    with pytest.raises(CorruptEntry):
+        records.EVENTS.one(bytes.fromhex(EVENT_HEX.replace("01 03", "01 7f", 1)))
