@@ -105,8 +105,8 @@ def log_chain(
         if later <= last:
             continue
         if name == wal_name(later):
-            # A log is written only after the link to it is synced.
-            is_newer = WalReader(directory, manifest.salt, later).has_frame_from(0)
+            # A log gets its first group only after the link to it is synced.
+            is_newer = WalReader(directory, manifest.salt, later).holds_a_group()
         else:
             # After a clean close, a run is written only once a newer manifest is durable.
             is_newer = not manifest.wal and _is_own_run(directory, manifest.salt, later)

@@ -6,7 +6,8 @@ checksum covers the two numbers, and also the store, the file and the offset, so
 anywhere else. The second carries on from the first.
 
 A frame is written only after the one before it is synced. So only the last can be torn, and a
-bad frame with a good one anywhere after it is damage.
+bad frame with a good one anywhere after it is damage. The first frame is empty, and is synced
+before anything names the file, so a log that was emptied or swapped is damage too.
 """
 
 import struct
@@ -38,38 +39,48 @@ class WalWriter:
     def __init__(self, directory: Directory, salt: int, number: int) -> None:
         self._directory = directory
         self._salt = salt
-        self._number = number
-        self._file = directory.create(wal_name(number))
-        self._end = self._size = 0
+        self._log = _Log(directory, salt, number)
 
     def commit(self, ops: Sequence[bytes], next_wal: int) -> None:
         """Make a group durable. With `next_wal`, it is this file's last."""
         if not next_wal:
-            self._append(b"".join(ops), 0)
+            self._log.append(b"".join(ops), 0)
             return
-        successor = self._directory.create(wal_name(next_wal))
+        successor = _Log(self._directory, self._salt, next_wal)
         try:
             self._directory.sync()  # or a crash could keep a frame that names a lost file
-            self._append(b"".join(ops), next_wal)
+            self._log.append(b"".join(ops), next_wal)
         except BaseException:
-            successor.close()
+            successor.file.close()
             raise
-        finished, self._file = self._file, successor
-        self._number, self._end, self._size = next_wal, 0, 0
-        finished.close()
+        finished, self._log = self._log, successor
+        finished.file.close()
 
     def close(self) -> None:
-        self._file.close()
+        self._log.file.close()
 
-    def _append(self, body: bytes, next_wal: int) -> None:
+
+class _Log:
+    def __init__(self, directory: Directory, salt: int, number: int) -> None:
+        self.file = directory.create(wal_name(number))
+        self._salt = salt
+        self._number = number
+        self._end = self._size = 0
+        try:
+            self.append(b"", 0)
+        except BaseException:
+            self.file.close()
+            raise
+
+    def append(self, body: bytes, next_wal: int) -> None:
         crc = _header_checksum(self._salt, self._number, self._end, len(body), next_wal)
         frame = _HEADER.pack(_MAGIC, crc, len(body), next_wal, _body_checksum(crc, body)) + body
         end = self._end + len(frame)
         if end > self._size and len(frame) < _SMALL_FRAME_BYTES and not next_wal:
             # A sync that changes the file's size also waits for the file system's journal.
             frame += bytes(min(end, _ZERO_FILL_MAX_BYTES))
-        self._file.write_all(self._end, frame)
-        self._file.sync()  # what every acknowledgement waits for
+        self.file.write_all(self._end, frame)
+        self.file.sync()  # what every acknowledgement waits for
         self._size, self._end = max(self._size, self._end + len(frame)), end
 
 
@@ -87,17 +98,22 @@ class WalReader:
 
     def groups(self) -> Iterator[memoryview]:
         """Each whole group, in order. Afterwards `next_wal` says where the log goes on."""
-        offset = 0
+        if self._frame_at(0) is None:
+            raise self._directory.damaged(self.name, "is damaged at byte 0, or is another file")
+        offset = _HEADER.size
         while not self.next_wal and (frame := self._frame_at(offset)) is not None:
             body, self.next_wal = frame
             if 0 < self.next_wal <= self._number:  # following it could go round for ever
                 raise self._directory.damaged(self.name, "leads back to an earlier log")
             offset += _HEADER.size + len(body)
             yield body
-        if self.has_frame_from(offset):
+        if self._has_frame_from(offset):
             raise self._directory.damaged(self.name, f"is damaged at byte {offset}")
 
-    def has_frame_from(self, offset: int) -> bool:
+    def holds_a_group(self) -> bool:
+        return self._has_frame_from(_HEADER.size)
+
+    def _has_frame_from(self, offset: int) -> bool:
         while (offset := self._data.find(_MAGIC, offset)) >= 0:
             if self._frame_at(offset) is not None:
                 return True

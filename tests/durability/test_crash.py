@@ -1,0 +1,106 @@
+"""Power cuts and kills at every change to the disk. `make torture` runs many more seeds."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from qim_store.contracts import Store
+from qim_store.lsm import _engine, _reader
+from tests.durability import torture
+from tests.durability.crash import PHASES, CrashFailure, Explorer
+from tests.durability.setups import Setup
+
+# For each seed, every how many points are checked. The busiest stores have thousands.
+STRIDES = {0: 1, 1: 1, 2: 3, 3: 3, 5: 3, 7: 3, 10: 3, 11: 2}
+POINTS_MIN = 2_000
+
+_FINGERPRINT = """
+import hashlib
+from tests.durability.crash import Explorer
+from tests.durability.media import files_of
+explorer, digest = Explorer(3), hashlib.sha256()
+points = explorer.live((), None)
+middle = len(points) // 2
+for point in points + explorer.live((f"{middle}c",), points[middle]):
+    digest.update(repr((point[:3], files_of(point.image), point.ledger.feeds)).encode())
+print(digest.hexdigest())
+"""
+
+
+def _explore_all():
+    for seed in STRIDES:
+        Explorer(seed).explore()
+
+
+@pytest.mark.parametrize("seed", STRIDES)
+def test_no_crash_breaks_a_guarantee(seed):
+    explorer = Explorer(seed).explore(STRIDES[seed])
+    assert explorer.phases.total() >= POINTS_MIN / len(STRIDES)
+    assert all(explorer.phases[phase] for phase in ("first open", "commit", "close", "recovery"))
+    assert all(explorer.stops[stop] for stop in ("power cut", "kill", "after an earlier stop"))
+
+
+def test_the_seeds_reach_every_phase_and_layout():
+    reached = set()
+    for seed, stride in STRIDES.items():
+        reached |= {point.phase for point in Explorer(seed).live((), None)[seed % stride :: stride]}
+    assert reached == set(PHASES) - {"recovery"}
+    setups = list(map(Setup.of, STRIDES))
+    assert len({(setup.log, setup.messages) for setup in setups}) == 4
+    assert {setup.shards > 1 for setup in setups} == {True, False}
+    assert {setup.cap < 10 for setup in setups} == {True, False}
+    assert {setup.retention_s <= 60 for setup in setups} == {True, False}
+
+
+def test_a_kill_in_the_first_open_then_a_cut_in_the_second():
+    assert Explorer(0).explore_opening(tries=3).stops["after an earlier stop"] > 300
+
+
+def test_a_seed_gives_the_same_bytes_in_any_process():
+    def fingerprint(hash_seed):
+        return subprocess.check_output(
+            [sys.executable, "-c", _FINGERPRINT],
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {"PYTHONHASHSEED": hash_seed},
+        )
+
+    assert fingerprint("1") == fingerprint("2")
+
+
+def test_torture_sums_up_by_phase(capsys):
+    assert torture.main(["--points", "1", "--seed", "0"]) == 0
+    summary = capsys.readouterr().out
+    assert all(f"in {phase}" in summary for phase in PHASES)
+
+
+def test_an_early_acknowledgement_is_caught_and_the_failure_repeats(monkeypatch, capsys):
+    async def no_wait(engine):
+        pass
+
+    monkeypatch.setattr(_engine.Engine, "barrier", no_wait)
+    assert torture.main(["--points", "1", "--seed", "0"]) == 1
+    report = capsys.readouterr().err
+    seed, route = re.search(r"torture --seed (\d+) --route '(.*)'", report).groups()
+    with pytest.raises(CrashFailure) as repeated:
+        torture.main(["--seed", seed, "--route", route])
+    assert str(repeated.value) in report
+
+
+def test_showing_readers_unsynced_writes_is_caught(monkeypatch):
+    latest = property(lambda reader: _reader.LATEST, lambda reader, group: None)
+    monkeypatch.setattr(_reader.Reader, "durable_group", latest, raising=False)
+    with pytest.raises(CrashFailure, match="a reader saw"):
+        _explore_all()
+
+
+def test_a_missing_barrier_between_directories_is_caught(monkeypatch):
+    async def no_wait(store, dependent):
+        pass
+
+    monkeypatch.setattr(Store, "hand_over", no_wait)
+    with pytest.raises(CrashFailure):
+        Explorer(3).explore()
