@@ -38,11 +38,19 @@ async def sync(core: Core, request: MailboxPullRequest, wait_s: float) -> SyncPa
 
 
 async def _pull(core: Core, request: MailboxPullRequest) -> MailboxPage:
-    page = await core.pipeline.materializer.pull_mailbox(request)
+    try:
+        page = await core.pipeline.materializer.pull_mailbox(request)
+    except LaneNotReady:
+        _check_delivery(core, request)  # a replay that has stopped is not worth waiting for
+        raise
     if not page.entries:
-        shard = core.stores.mailboxes.shard_of(request.tenant_id, request.user_id)
-        core.pipeline.check_stages("fanout", f"mailbox/{shard}")
+        _check_delivery(core, request)
     return page
+
+
+def _check_delivery(core: Core, request: MailboxPullRequest) -> None:
+    shard = core.stores.mailboxes.shard_of(request.tenant_id, request.user_id)
+    core.pipeline.check_stages("fanout", f"mailbox/{shard}")
 
 
 async def _long_poll(core: Core, request: MailboxPullRequest, wait_s: float) -> MailboxPage:

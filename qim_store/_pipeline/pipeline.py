@@ -45,7 +45,7 @@ class Pipeline:
         self._stores = stores
         self._shards = range(stores.mailboxes.shards)
         self._moved = Pulse()
-        self._ready: set[int] = set()
+        self._ready: set[str] = set()
         self._closed = False
         self._has_workers = False
         self._ids = IdSource(stores.registry, owner, now_ms)
@@ -71,10 +71,10 @@ class Pipeline:
             await self._committer.recover()
         self._has_workers = True
         await self._supervisor.start()
-        own = {shard for shard in self._shards if self.delivers(shard)}
+        own = {f"mailbox/{shard}" for shard in self._shards if self.delivers(shard)}
         with suppress(TimeoutError):
             async with asyncio.timeout(CATCH_UP_AT_OPEN_S):
-                while not own <= self._ready and not self._supervisor.stopped:
+                while own - self._ready - self._supervisor.stopped.keys():
                     await self._moved.after(self._moved.count, _POLL_S)
 
     async def close(self) -> None:
@@ -171,7 +171,7 @@ class Pipeline:
         return False
 
     def _shard_is_ready(self, shard: int) -> None:
-        self._ready.add(shard)
+        self._ready.add(f"mailbox/{shard}")
         self._moved.fire()
 
     def _delivered(self, dispatches: Sequence[GroupDispatch]) -> None:
