@@ -14,7 +14,7 @@ FUZZED := $(patsubst native/%.c,build/fuzz/objects/%.o,$(wildcard native/*.c))
 FUZZ_NEEDS := $(patsubst %,build/fuzz/%/fuzzer,$(filter kernels runs operations,$(TARGET))) \
 	$(if $(filter python,$(TARGET)),.venv/atheris)
 
-.PHONY: build demo test lint torture sanitize fuzz need-clang clean
+.PHONY: build demo test lint test-install torture scale sanitize fuzz need-clang clean
 .SECONDARY: $(FUZZED) $(patsubst fuzz/%.c,build/fuzz/harness/%.o,$(wildcard fuzz/*.c))
 
 build: $(CORE)
@@ -41,8 +41,14 @@ lint: build
 	$(BIN)/lint-imports
 	for source in native/*.c; do $(CC) -std=c11 -O2 $(WARNINGS) -c $$source -o /dev/null || exit 1; done
 
+test-install: build
+	tests/install.sh
+
 torture: build
 	$(BIN)/python -m tests.durability.torture --points 50000 --jobs 2
+
+scale: build
+	$(BIN)/python benchmarks/scale.py
 
 # ARGS goes to pytest.
 sanitize: build build/sanitize/_core.so
