@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from qim_servers.cli import files
+from qim_servers.cli.bench.command import bench
 from qim_servers.cli.demo.command import demo
 from qim_servers.cli.failures import EXIT_ERROR, EXIT_INTERRUPTED, explain
 from qim_servers.cli.replay.command import replay
@@ -16,6 +17,7 @@ from qim_servers.cli.terminal import warn
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(demo)
 app.command()(replay)
+app.command()(bench)
 app.command()(files.check)
 app.command()(files.stats)
 app.command()(files.backup)

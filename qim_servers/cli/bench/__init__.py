@@ -1,0 +1,1 @@
+"""`qim bench`. Only what a measurement imports may need the `bench` extra."""

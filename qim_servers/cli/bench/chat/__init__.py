@@ -1,0 +1,1 @@
+"""Workloads on the Messenger, and on a chat schema in SQLite."""

@@ -1,0 +1,89 @@
+"""The Messenger or the SQLite baseline behind one interface."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+PAIR_SHIFT = 31
+SYNC_EVENTS = 100
+HISTORY_MESSAGES = 50
+SCREEN_CONVERSATIONS = 50
+
+
+class Chat(NamedTuple):
+    """A conversation, under the name that each kind of subject has for it."""
+
+    conversation: str
+    number: int  # minus a group's id, or a pair of users as low << PAIR_SHIFT | high
+    members: Sequence[int]
+
+
+class Send(NamedTuple):
+    sender: int
+    chat: Chat
+    text: str  # no two are alike
+    key: bytes
+
+
+class Seen(NamedTuple):
+    """A message that was read back."""
+
+    seq: int
+    sender: int | None
+    text: str | None
+
+
+class Subject(ABC):
+    """The timed reads return what the contender gives; `seen` converts that, untimed."""
+
+    @abstractmethod
+    async def open(self) -> None: ...
+
+    @abstractmethod
+    async def create_groups(self, groups: Sequence[Chat]) -> None: ...
+
+    @abstractmethod
+    async def send(self, send: Send) -> int:
+        """Durable on return. Gives the message's seq in its conversation."""
+
+    async def send_alone(self, send: Send) -> int:
+        """The same, for a caller who knows that nobody else is sending."""
+        return await self.send(send)
+
+    @abstractmethod
+    async def settle(self) -> None:
+        """Until every acknowledged message is in its mailboxes."""
+
+    @abstractmethod
+    async def sync(self, user: int) -> Sequence[Any]:
+        """The user's oldest SYNC_EVENTS."""
+
+    @abstractmethod
+    async def history(self, user: int, chat: Chat) -> Sequence[Any]:
+        """The newest HISTORY_MESSAGES, oldest first."""
+
+    @abstractmethod
+    async def conversations(self, user: int) -> Sequence[Any]:
+        """The SCREEN_CONVERSATIONS with the newest activity."""
+
+    @abstractmethod
+    def seen(self, item: Any) -> Seen:
+        """The message in an item of any of those three."""
+
+    @abstractmethod
+    def unread(self, conversation: Any) -> int: ...
+
+    @abstractmethod
+    async def mailbox(self, user: int) -> list[Seen]:
+        """All of the user's messages, in mailbox order."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """May be repeated, and followed by `open`."""
+
+    async def __aenter__(self) -> Self:
+        await self.open()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

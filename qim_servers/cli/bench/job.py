@@ -1,0 +1,65 @@
+"""What a measuring process is asked, and what it answers."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+# Long enough for the strongest peer to write all of a workload, so that sizes compare.
+_PATIENCE = 10
+
+
+class CheckFailed(Exception):
+    """A contender returned something other than what was written."""
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    """One workload on one contender: a store if there is a `url`, else the peer of that name."""
+
+    workload: str
+    contender: str
+    url: str | None
+    directory: str | None  # holds all of the contender's files; None if it has none
+    seed: int
+    round: int
+    scale: float
+    cap_s: float
+    patient: bool
+    check_all: bool
+    load_only: bool = False
+
+    @property
+    def path(self) -> Path:
+        if self.directory is None:
+            raise ValueError(f"{self.contender} has no files")
+        return Path(self.directory)
+
+    @property
+    def write_s(self) -> float:
+        return self.cap_s * (_PATIENCE if self.patient else 1)
+
+    @property
+    def read_s(self) -> float:
+        return self.cap_s / 2 * min(1, self.scale)
+
+    def scaled(self, count: int, least: int = 1) -> int:
+        return max(least, round(count * self.scale))
+
+
+class Sample(Struct, kw_only=True):
+    """One round's figures for one row of the results."""
+
+    count: int
+    seconds: float
+    per_second: float
+    p50_ms: float
+    p99_ms: float
+    peak_mib: float
+    bytes_per_entry: float | None = None
+    share_written: float = 1  # below 1 if the time cap stopped it
+    entries_checked: int = 0
+
+
+class Answer(Struct, frozen=True):
+    samples: list[Sample] = []  # in the order of the workload's figures
+    check_failure: str | None = None
+    error: str | None = None

@@ -1,0 +1,76 @@
+"""How to get an empty store from a URL, leaving alone whatever the URL already holds."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote, unquote, urlencode
+
+from qim_servers.cli.failures import CommandError
+from qim_store.contracts import StoreUrl
+
+
+class Scratch(NamedTuple):
+    url: str | None  # None for a peer
+    directory: str | None  # None if nothing outlives the handle
+
+
+def store(url: StoreUrl) -> AbstractContextManager[Scratch]:
+    """A store like the one at `url`, which is gone when the block ends."""
+    if url.scheme not in _MAKERS:
+        known = " and ".join(f"{scheme}://" for scheme in _MAKERS)
+        raise CommandError(f"can't make a scratch store in {url}: bench takes {known}")
+    return _MAKERS[url.scheme](url)
+
+
+def home(url: StoreUrl) -> Path | None:
+    """The directory that the URL's scratch stores go in."""
+    if url.scheme != "lsm":
+        return None
+    path = unquote(url.location, errors="surrogateescape")
+    if not path or "\0" in path:
+        raise CommandError("lsm:// needs a directory, as in lsm://./scratch")
+    return Path(path)
+
+
+def query(url: StoreUrl) -> str:
+    return f"?{urlencode(url.options)}" if url.options else ""
+
+
+@contextmanager
+def directory(parent: Path | None) -> Iterator[str]:
+    """A new directory in `parent`. Parents that had to be made go too, if they are empty."""
+    with ExitStack() as cleanup:
+        if parent is not None:
+            parent = parent.absolute()
+            for step in reversed([parent, *parent.parents]):
+                if not step.exists():
+                    step.mkdir()
+                    cleanup.callback(_remove_if_empty, step)
+        yield cleanup.enter_context(tempfile.TemporaryDirectory(prefix="qim-bench-", dir=parent))
+
+
+def _remove_if_empty(path: Path) -> None:
+    with suppress(OSError):
+        path.rmdir()
+
+
+def _memory(url: StoreUrl) -> AbstractContextManager[Scratch]:
+    return nullcontext(Scratch(f"memory://{url.location}{query(url)}", None))
+
+
+@contextmanager
+def _lsm(url: StoreUrl) -> Iterator[Scratch]:
+    with ExitStack() as cleanup:
+        try:
+            path = cleanup.enter_context(directory(home(url)))
+        except OSError as error:
+            raise CommandError(f"can't make a directory in {url}: {error.strerror}") from None
+        yield Scratch(f"lsm://{quote(path, errors='surrogateescape')}{query(url)}", path)
+
+
+_MAKERS: dict[str, Callable[[StoreUrl], AbstractContextManager[Scratch]]] = {
+    "lsm": _lsm,
+    "memory": _memory,
+}
