@@ -91,3 +91,14 @@ build/fuzz/%/fuzzer: $(addprefix build/fuzz/harness/,%.o harness.o store.o) $(FU
 
 clean:
 	rm -rf .venv build dist *.egg-info $(CORE)
+
+# The dev extra includes the bench one. ARGS goes to `qim bench`, or to pytest.
+.PHONY: bench bench-kernels
+bench: build
+	@mkdir -p build
+	$(BIN)/qim bench --store lsm://build/bench --peers \
+		--json build/bench.json --plot build/bench.png $(ARGS)
+
+bench-kernels: build
+	$(BIN)/pytest -q benchmarks/test_kernels.py --benchmark-max-time=0.25 \
+		--benchmark-columns=min,median,iqr --benchmark-sort=name $(ARGS)

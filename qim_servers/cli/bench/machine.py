@@ -3,7 +3,6 @@
 import os
 import platform
 import shutil
-import sqlite3
 import subprocess
 import tempfile
 from contextlib import suppress
@@ -28,6 +27,8 @@ def hardware() -> dict[str, str | float | None]:
 
 
 def versions() -> dict[str, str]:
+    import sqlite3  # some builds of Python lack it, and the other commands must still load
+
     found = {"python": platform.python_version(), "sqlite": sqlite3.sqlite_version}
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):

@@ -80,7 +80,7 @@ class Runner:
                         samples[workload, contender.name].append(measured)
                         progress.advance(task)
                     if round_ == 0:
-                        fields[workload] = _worth_repeating(workload, field, samples)
+                        fields[workload] = worth_repeating(workload, field, samples)
                         total -= (rounds - 1) * (len(field) - len(fields[workload]))
                         progress.update(task, total=total)
             progress.update(task, description="Measured")
@@ -146,7 +146,7 @@ def _in_child(job: Job) -> Answer:
     return answer
 
 
-def _worth_repeating(workload: str, field: list[Contender], samples: Samples) -> list[Contender]:
+def worth_repeating(workload: str, field: list[Contender], samples: Samples) -> list[Contender]:
     spec = WORKLOADS[workload]
     peers = [c.name for c in field if c.url is None]
     kept = set(spec.patient_peers) if not spec.preloaded else set()
