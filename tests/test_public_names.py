@@ -24,7 +24,7 @@ CONTRACTS = """
     Delivery DispatchManifest DispatchProgress DispatchReceipt DurabilityReceipt Fence Head
     LaneWatermark Lease Loaded LocalRegistry LogBounds LogSlice MailboxEntry MailboxPage
     MailboxRangeQuery MailboxStore MessageRecord MessageStore OUTBOX SessionStore ShardRegistry
-    Store StoreUrl Transition WatermarkAdvance claim_blocks
+    Store StoreUrl Transition WatermarkAdvance claim_blocks conversation_key
 """
 MESSENGER = """
     add_members backup close conversations create_group edit history listen mark_read members

@@ -1,14 +1,14 @@
 """Finds the backend for a URL, and puts together the stores of one or several."""
 
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from importlib.metadata import EntryPoint, entry_points
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from qim_store._messenger.options import Settings
-from qim_store._model.errors import ConfigError
+from qim_store._model.errors import ConfigError, NotFound
 from qim_store._pipeline.stores import Stores
 from qim_store.contracts import (
     Backend,
@@ -54,30 +54,43 @@ def check_schemes(settings: Settings) -> None:
     for url in (settings.url, settings.messages_url, settings.log_url):
         if url is not None:
             _entry_point(url)
+            if url.scheme == "memory" != settings.url.scheme:
+                raise ConfigError(f"{settings.url} would outlive a part of it in memory://")
 
 
 async def open_stores(settings: Settings, cleanup: AsyncExitStack) -> Stores:
-    check_schemes(settings)  # a bad scheme anywhere creates nothing
-    main = await open_backend(settings.url, settings.backend)
-    cleanup.push_async_callback(main.close)
-    opened = [(settings.url, main)]
+    """What exists is opened before anything is created, so that a mistake creates nothing."""
+    check_schemes(settings)
+    opened: list[tuple[StoreUrl, Backend]] = []
 
-    async def backend_at(url: StoreUrl | None) -> Backend:
-        if url is None:
-            return main
+    async def backend_at(url: StoreUrl, options: BackendOptions) -> Backend:
         for known, backend in opened:
             if url == known:
                 return backend
-        backend = await open_backend(url, replace(settings.backend, shards=main.shards))
+        backend = await open_backend(url, options)
         cleanup.push_async_callback(backend.close)
         opened.append((url, backend))
         return backend
 
-    stores = assemble(
-        main, await backend_at(settings.messages_url), await backend_at(settings.log_url)
-    )
-    await _bind(stores.registry, "messages", stores.messages.backend)
-    await _bind(stores.registry, "log", stores.log.backend)
+    parts = {"messages": settings.messages_url, "log": settings.log_url}
+    for part in filter(None, parts.values()):
+        with suppress(NotFound):
+            await backend_at(part, replace(settings.backend, create=False))
+    main = await backend_at(settings.url, settings.backend)
+    registry, found = store_of(main, ShardRegistry), {}
+    for option, url in parts.items():
+        options = replace(settings.backend, shards=main.shards)
+        options = replace(options, create=await registry.fact(option) is None)
+        try:
+            found[option] = await backend_at(url or settings.url, options)
+        except NotFound:
+            raise _another(option) from None
+        options.shard_count(stored=found[option].shards, default=main.shards)
+    stores = assemble(main, **found)
+    for option, backend in found.items():
+        # Mailboxes refer to one log and one message store, and would misread any other.
+        if await registry.fix_fact(option, backend.identity) != backend.identity:
+            raise _another(option)
     return stores
 
 
@@ -91,13 +104,11 @@ def assemble(main: Backend, messages: Backend, log: Backend) -> Stores:
     )
 
 
-async def _bind(registry: ShardRegistry, option: str, backend: Backend) -> None:
-    """Mailboxes refer to one log and one message store, and would misread any other."""
-    if await registry.fix_fact(option, backend.identity) != backend.identity:
-        raise ConfigError(
-            f"this store was created with another {option}= than the one given, or that one has "
-            "been wiped; open it with the same URLs as before"
-        )
+def _another(option: str) -> ConfigError:
+    return ConfigError(
+        f"this store was created with another {option}= than the one given, or that one has "
+        "been wiped; open it with the same URLs as before"
+    )
 
 
 def backends_of(stores: Stores) -> Sequence[Backend]:

@@ -45,6 +45,8 @@ class Core:
         secret = await stores.registry.fix_fact("secret", os.urandom(SECRET_BYTES))
         core = cls(stores, settings, secret, cleanup.pop_all())
         try:
+            if settings.reset_clock:
+                await core.pipeline.ids.forget_wall_time()
             if settings.workers:
                 await core.pipeline.start_workers()
         except BaseException:
@@ -79,19 +81,28 @@ class Core:
             raise StoreClosed("this store was closed; open it again")
         for backend in self._backends:
             backend.check_open()
-        if asyncio.get_running_loop() is not self._loop:
-            raise ConfigError(
-                "this handle belongs to the event loop that opened it; use open_blocking() "
-                "to share one across threads or loops"
-            )
+        self._check_loop()
 
     async def close(self) -> None:
         if os.getpid() != self._pid:
             return  # the stores are the parent's
         if self._closing is None:
+            if not self._loop.is_closed():
+                self._check_loop()
             self._closing = asyncio.create_task(self._close())
         await asyncio.shield(self._closing)  # a cancelled caller must not leave the lock held
 
     async def _close(self) -> None:
-        async with self._cleanup:
-            await self.pipeline.close()
+        try:
+            async with self._cleanup:
+                await self.pipeline.close()
+        except RuntimeError:
+            if not self._loop.is_closed():  # else its tasks are gone, and the rest is released
+                raise
+
+    def _check_loop(self) -> None:
+        if asyncio.get_running_loop() is not self._loop:
+            raise ConfigError(
+                "this handle belongs to the event loop that opened it; use open_blocking() "
+                "to share one across threads or loops"
+            )

@@ -1,5 +1,6 @@
 """Reading a conversation's messages on behalf of one user."""
 
+import asyncio
 from collections.abc import Sequence
 
 from qim_store._model import ids, views, visibility
@@ -9,7 +10,7 @@ from qim_store._model.constants import (
     UNREAD_PRECISE_LIMIT,
     UNREAD_SCAN_BUDGET,
 )
-from qim_store._model.records import MessageRecord
+from qim_store._model.records import MessageRecord, State
 from qim_store._model.results import HistoryPage, Unread
 from qim_store._model.visibility import Access, Span
 from qim_store.contracts import MessageStore
@@ -62,6 +63,7 @@ class Walk:
             if len(live) < len(rows):
                 self._skips_left -= len(rows) - len(live)
                 step = max(step, min(2 * step, _SKIP_STEP))
+                await asyncio.sleep(0)  # a long stretch of expired messages must not hog the loop
         taken, self._found = self._found[:count], self._found[count:]
         return taken
 
@@ -97,6 +99,30 @@ async def with_bodies(
                 raise views.missing_message(record.conversation, record.seq)
             whole[index] = full
     return whole
+
+
+async def without_hidden_edits(
+    store: MessageStore, user: int, records: list[MessageRecord | None]
+) -> list[MessageRecord | None]:
+    """Call it after reading the records, so that a removal before their edits is seen."""
+    edited = [r for r in records if r is not None and r.state is State.EDITED]
+    groups = list({r.conversation for r in edited if ids.is_group(r.conversation)})
+    if not groups:
+        return records
+    heads = await store.heads(groups)
+    memberships = await store.transitions([(group, user) for group in groups])
+    accesses = {
+        group: visibility.access(user, group, head, transitions)
+        for group, head, transitions in zip(groups, heads, memberships, strict=True)
+    }
+
+    def shown(record: MessageRecord | None) -> MessageRecord | None:
+        if record is None or record.state is not State.EDITED:
+            return record
+        access = accesses.get(record.conversation)
+        return record if access is None or access.sees(record.seq) else visibility.withheld(record)
+
+    return list(map(shown, records))
 
 
 async def history(

@@ -7,6 +7,7 @@ from contextlib import suppress
 from datetime import timedelta
 from itertools import islice
 from os import PathLike
+from time import monotonic
 from typing import Any, Literal, Self, cast
 
 from qim_store._messenger import conversations, messages, sync
@@ -19,12 +20,14 @@ from qim_store._model.commands import (
     Outgoing,
     Revise,
     Send,
+    in_doubt,
     prepare_send,
 )
 from qim_store._model.constants import SEND_MANY_MAX
 from qim_store._model.errors import (
     InvalidArgument,
     LaneNotReady,
+    OutcomeUnknown,
     PayloadTooLarge,
     QimError,
     Unavailable,
@@ -46,6 +49,7 @@ from qim_store._pipeline.batcher import BATCH_MAX_BYTES, BATCH_MAX_ITEMS
 from qim_store._pipeline.materializer import MailboxPullRequest
 
 _LISTEN_WAIT_S = 60
+_TURN_S = 0.01  # of checking messages, before other tasks get a turn
 
 
 class Messenger:
@@ -92,7 +96,7 @@ class Messenger:
             retention=retention,
         )
         command = self._prepare(message)
-        return self._ack(message, command, await self._commit(command, len(command.body)))
+        return self._ack(message, command, await self._commit(command, command.size))
 
     async def send_many(self, messages: Iterable[Outgoing]) -> list[SendAck | QimError]:
         """Answers in input order, and keeps that order within a conversation. Not atomic."""
@@ -299,7 +303,10 @@ class Messenger:
         return prepare_send(self._tenant, message, key)
 
     async def _commit(self, command: Command, size: int) -> Outcome:
-        (outcome,) = await self._core.pipeline.commands.submit((command,), size)
+        try:
+            (outcome,) = await self._core.pipeline.commands.submit((command,), size)
+        except OutcomeUnknown as error:  # closing cut the batch short
+            outcome = in_doubt(command, error)
         if isinstance(outcome, QimError):
             raise outcome
         return outcome
@@ -318,21 +325,28 @@ class Messenger:
     async def _send_some(self, messages: list[Outgoing]) -> list[SendAck | QimError]:
         """Answers for as many of the first as make one batch."""
         prepared: list[Send | QimError] = []
-        size = 0
+        size, turn_ends = 0, monotonic() + _TURN_S
         for message in messages:
+            if monotonic() >= turn_ends:
+                await asyncio.sleep(0)
+                turn_ends = monotonic() + _TURN_S
             try:
                 if not isinstance(message, Outgoing):
                     raise checks.wrong_type("each message", "a qim_store.Outgoing", message)
                 prepared.append(command := self._prepare(message))
-                size += len(command.body)
+                size += command.size
             except QimError as error:
-                prepared.append(error)
+                prepared.append(error.with_traceback(None))  # or each would keep its frames
             if size >= BATCH_MAX_BYTES:
                 break
         commands = [command for command in prepared if isinstance(command, Send)]
         try:
+            if not commands:
+                await asyncio.sleep(0)
             batcher = self._core.pipeline.commands
             outcomes = iter(await batcher.submit(commands, size) if commands else ())
+        except OutcomeUnknown as error:
+            outcomes = iter([in_doubt(command, error) for command in commands])
         except QimError as error:
             outcomes = iter([error] * len(commands))
         answers: list[SendAck | QimError] = []

@@ -3,11 +3,12 @@
 import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import TypedDict, cast
 
 from msgspec import Struct
 
-from qim_store._model import checks
+from qim_store._model import checks, hlc
 from qim_store._model.constants import (
     CLIENT_DEDUP_TTL_SECONDS,
     MAILBOX_MAX_ENTRIES_LIMIT,
@@ -18,7 +19,7 @@ from qim_store._model.constants import (
 from qim_store._model.errors import ConfigError, InvalidArgument
 from qim_store.contracts import BackendOptions, StoreUrl
 
-_CLOCK_LIMIT_S = 10**10  # the year 2286
+_CLOCK_LIMIT_S = hlc.TIME_LIMIT_MS // 1000
 
 
 class StoreOptions(TypedDict, total=False):
@@ -35,6 +36,7 @@ class Options(StoreOptions, total=False):
     ids: type
     workers: bool
     dedup_window: timedelta
+    reset_clock: bool
 
 
 class Settings(Struct, frozen=True):
@@ -44,6 +46,7 @@ class Settings(Struct, frozen=True):
     backend: BackendOptions
     workers: bool
     dedup_window_ms: int
+    reset_clock: bool
 
 
 def settings(url: object, options: Options) -> Settings:
@@ -62,6 +65,7 @@ def settings(url: object, options: Options) -> Settings:
             _backend_options(options),
             checks.flag("workers", options.get("workers", True)),
             checks.duration_ms("dedup_window", window),
+            checks.flag("reset_clock", options.get("reset_clock", False)),
         )
     except InvalidArgument as error:
         raise ConfigError(str(error)) from None
@@ -93,7 +97,7 @@ def _backend_options(options: StoreOptions) -> BackendOptions:
     cap = options.get("mailbox_max_entries", MAX_MAILBOX_ENTRIES_PER_USER)
     return BackendOptions(
         shards=shards,
-        now_ms=lambda: round(clock() * 1000),
+        now_ms=partial(_read_ms, clock),
         mailbox_retention_ms=(
             None if retention is None else checks.duration_ms("mailbox_retention", retention)
         ),
@@ -103,6 +107,13 @@ def _backend_options(options: StoreOptions) -> BackendOptions:
     )
 
 
+def _read_ms(clock: Callable[[], float]) -> int:
+    # One reading in milliseconds would expire every mailbox, for good.
+    if not (now := clock()) < _CLOCK_LIMIT_S:
+        raise hlc.absurd_clock(now)
+    return round(now * 1000)
+
+
 def _check_clock(clock: Callable[[], float]) -> None:
     try:
         now = clock()
@@ -110,6 +121,5 @@ def _check_clock(clock: Callable[[], float]) -> None:
         raise InvalidArgument(
             f"clock must be a function of no arguments that returns Unix seconds: {error}"
         ) from None
-    # A clock in milliseconds would expire every mailbox, for good, at the first read.
     if checks.seconds("what clock() returns", now) >= _CLOCK_LIMIT_S:
         raise InvalidArgument("clock() must return Unix seconds, not a smaller unit")

@@ -3,7 +3,7 @@
 import time
 
 from qim_store._messenger.core import Core
-from qim_store._messenger.messages import with_bodies
+from qim_store._messenger.messages import with_bodies, without_hidden_edits
 from qim_store._model import views
 from qim_store._model.errors import LaneNotReady
 from qim_store._model.records import EVENTS
@@ -24,7 +24,7 @@ async def sync(core: Core, request: MailboxPullRequest, wait_s: float) -> SyncPa
     messages = core.stores.messages
     found = iter(await messages.get(refs) if refs else ())
     aligned = [next(found) if entry.kind in views.MESSAGE_KINDS else None for entry in entries]
-    records = await with_bodies(messages, aligned)
+    records = await without_hidden_edits(messages, user, await with_bodies(messages, aligned))
     now_ms = core.now_ms()
     events = [
         views.event(entry, record, user, now_ms)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from itertools import islice
 from os import PathLike
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, TypeVar
 
 from qim_store._model import users as user_sets
 from qim_store._model.constants import (
@@ -23,6 +23,8 @@ from qim_store._model.constants import (
     RETENTION_MAX_DAYS,
 )
 from qim_store._model.errors import InvalidArgument, PayloadTooLarge
+
+T = TypeVar("T")
 
 
 def wrong_type(name: str, expected: str, value: object) -> InvalidArgument:
@@ -58,6 +60,12 @@ def page_limit(name: str, value: object) -> int:
     if type(value) is int and PAGE_MAX_ITEMS < value < ID_LIMIT:
         raise too_large(name, value, PAGE_MAX_ITEMS, "items", "Ask for several pages.")
     return integer(name, value, 1, PAGE_MAX_ITEMS)
+
+
+def instance(name: str, value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise wrong_type(name, f"a {kind.__name__}", value)
+    return value
 
 
 def flag(name: str, value: object) -> bool:
@@ -150,7 +158,7 @@ def member_set(name: str, value: object) -> bytes:
 
 
 def metadata(value: object) -> bytes:
-    """A JSON object that comes back equal to what went in."""
+    """A JSON object. It comes back equal to what went in, but with lists for tuples."""
     if not isinstance(value, Mapping):
         raise wrong_type("metadata", "a dict", value)
     tree = dict(value)

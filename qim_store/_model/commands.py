@@ -11,8 +11,10 @@ from msgspec import Struct
 
 from qim_store._model import checks, ids
 from qim_store._model.constants import MENTIONS_MAX
+from qim_store._model.errors import OutcomeUnknown
 from qim_store._model.records import KeyType
 from qim_store._model.results import ClientMessageId
+from qim_store._model.users import USER_BYTES
 
 _KEY_SCOPE = struct.Struct(">QQ")
 _SYSTEM_SENDER = (1 << 64) - 1  # above every user id
@@ -53,6 +55,10 @@ class Send(Struct, gc=False):
     counts_as_unread: bool
     retention_ms: int
 
+    @property
+    def size(self) -> int:
+        return len(self.body) + len(self.metadata or b"") + USER_BYTES * len(self.mentions)
+
 
 class Revise(Struct):
     """An edit or, with no body, a recall."""
@@ -78,6 +84,17 @@ class ChangeMembers(Struct):
 
 
 Command = Send | Revise | CreateGroup | ChangeMembers
+
+
+def in_doubt(command: Command, cause: Exception) -> OutcomeUnknown:
+    key = command.client_message_id if isinstance(command, Send) else None
+    how = "the call" if key is None else "the send with this error's client_message_id"
+    doubt = OutcomeUnknown(
+        f"the write may or may not have happened; repeat {how}. The cause: {cause}",
+        client_message_id=key,
+    )
+    doubt.__cause__ = cause
+    return doubt
 
 
 def prepare_send(tenant: int, message: Outgoing, client_message_id: object) -> Send:

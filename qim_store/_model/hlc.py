@@ -20,9 +20,13 @@ from qim_store._model.records import ClockWindow
 WRITER_ID_LIMIT = 1 << 16
 RANDOM_BYTES = 5
 _COUNTER_LIMIT = 1 << 16
-_TIME_LIMIT_MS = 7_258_118_400_000  # 2200: far above it, the clock counts in the wrong unit
+TIME_LIMIT_MS = 7_258_118_400_000  # 2200: far above it, the clock counts in the wrong unit
 _MIN_WINDOW_MS = 1_000
 _TAIL = struct.Struct(">H5s")
+
+
+def absurd_clock(seconds: float) -> ClockUnsafe:
+    return ClockUnsafe(f"the clock reads {seconds}, which is not Unix seconds from 2020 to 2200")
 
 
 class HybridClock:
@@ -38,14 +42,13 @@ class HybridClock:
 
     def observe(self, now_ms: int) -> None:
         """Move on to `now_ms`, or refuse a clock that can't be trusted."""
-        if not HLC_EPOCH_MILLIS <= now_ms < _TIME_LIMIT_MS:
-            raise ClockUnsafe(
-                f"the clock reads {now_ms // 1000}, which is not Unix seconds from 2020 to 2200"
-            )
+        if not HLC_EPOCH_MILLIS <= now_ms < TIME_LIMIT_MS:
+            raise absurd_clock(now_ms // 1000)
         if self._wall_ms - now_ms > CLOCK_REGRESSION_REJECT_MS:
             raise ClockUnsafe(
                 f"the clock is {(self._wall_ms - now_ms) / 1000:,.1f} s behind a time that this "
-                "store has used; correct the clock, or wait for it to catch up"
+                "store has used; correct the clock or wait for it, or if it was the earlier "
+                "time that was wrong, open the store once with reset_clock=True"
             )
         self._wall_ms = max(self._wall_ms, now_ms)
         if now_ms > self._time_ms:

@@ -8,6 +8,7 @@ other kinds.
 import re
 import reprlib
 import struct
+from collections.abc import Collection
 from typing import NewType
 
 from qim_store._model import checks
@@ -36,6 +37,8 @@ def group(group_id: int) -> ConversationId:
 
 
 def conversation_key(tenant: int, conversation: object) -> bytes:
+    """What a MessageStore calls the tenant's conversation."""
+    checks.identifier("tenant", tenant)
     if not isinstance(conversation, str):
         expected = "the result of qim_store.direct() or qim_store.group()"
         raise checks.wrong_type("conversation", expected, conversation)
@@ -51,6 +54,14 @@ def conversation_key(tenant: int, conversation: object) -> bytes:
         f"{reprlib.repr(conversation)} is not a conversation id; "
         "make one with qim_store.direct() or qim_store.group()"
     )
+
+
+def check_keys(keys: Collection[bytes]) -> None:
+    if keys and (set(map(type, keys)) != {bytes} or set(map(len, keys)) != {_KEY.size}):
+        raise InvalidArgument(
+            "a conversation must be given as its key; make one with "
+            "qim_store.contracts.conversation_key(tenant, conversation)"
+        )
 
 
 def conversation_id(key: bytes) -> ConversationId:

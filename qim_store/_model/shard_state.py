@@ -31,8 +31,8 @@ from qim_store._model.mailbox import (
     lane_mask,
 )
 from qim_store._model.records import Codec, Record
+from qim_store._model.watermarks import ABSENT
 
-ABSENT = -1
 _NO_WATERMARKS = watermarks.pack_offsets([ABSENT] * LANE_COUNT)
 
 

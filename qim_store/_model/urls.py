@@ -9,6 +9,7 @@ from msgspec import Struct
 from qim_store._model.errors import ConfigError
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^?]*)(?:\?(.*))?", re.DOTALL)
+_UNENCODABLE = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the rest stand for bytes of a name
 _SIZE = re.compile(r"([0-9]{1,15})(|KiB|MiB|GiB)")
 _UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
@@ -26,10 +27,13 @@ class StoreUrl(Struct, frozen=True):
             raise ConfigError(
                 f"a store's URL must be a str such as 'lsm://./chat', not {type(url).__name__}"
             )
+        if _UNENCODABLE.search(url):
+            raise ConfigError("a store's URL has a lone surrogate, which no name can hold")
         match = _URL.fullmatch(url)
         if match is None:
+            place, _, query = url.partition("?")
             raise ConfigError(
-                f"{_redact(url.partition('?')[0] if '@' not in url else url)!r} has no scheme; "
+                f"{'***' if '@' in query else _redact(place)!r} has no scheme; "
                 "use lsm://PATH for a directory, or memory://"
             )
         pairs = parse_qsl(match[3] or "", keep_blank_values=True)
@@ -38,10 +42,7 @@ class StoreUrl(Struct, frozen=True):
         return cls(match[1].lower(), match[2], dict(pairs))
 
     def __str__(self) -> str:
-        # An unescaped "?" in a password puts the rest of it, and its "@", among the options.
-        if any("@" in name + value for name, value in self.options.items()):
-            return f"{self.scheme}://***"
-        return f"{self.scheme}://{_redact(self.location)}"
+        return f"{self.scheme}://{self._shown(_redact(self.location))}"
 
     def __repr__(self) -> str:
         return f"StoreUrl({str(self)!r})"
@@ -50,7 +51,8 @@ class StoreUrl(Struct, frozen=True):
         for name in self.options:
             if name not in known:
                 choices = f"it takes {', '.join(sorted(known))}" if known else "it takes none"
-                raise ConfigError(f"{self.scheme}:// has no option {_redact(name)!r}; {choices}")
+                shown = self._shown(name)
+                raise ConfigError(f"{self.scheme}:// has no option {shown!r}; {choices}")
 
     def number(self, name: str, default: int, low: int, high: int) -> int:
         """An option that is a whole number, with KiB, MiB or GiB after it if that helps."""
@@ -60,11 +62,15 @@ class StoreUrl(Struct, frozen=True):
         if match is None or not low <= (value := int(match[1]) * _UNITS[match[2]]) <= high:
             raise ConfigError(
                 f"{name} must be a whole number from {low:,} to {high:,} (KiB, MiB or GiB may "
-                f"follow it), not {self.options[name]!r}"
+                f"follow it), not {self._shown(self.options[name])!r}"
             )
         return value
+
+    def _shown(self, text: str) -> str:
+        # An unescaped "?" in a password puts the rest of it, and its "@", among the options.
+        return "***" if any("@" in name + value for name, value in self.options.items()) else text
 
 
 def _redact(text: str) -> str:
     _, at, host = text.rpartition("@")
-    return f"***@{host.partition('?')[0]}" if at else text
+    return f"***@{host}" if at else text

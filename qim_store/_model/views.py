@@ -49,6 +49,9 @@ def event(entry: CommitEvent, record: MessageRecord | None, reader: int, now_ms:
         return Event(name, kind, conversation_id, entry.actor, added=added, removed=removed)
     if record is None and not entry.expires_ms:
         raise missing_message(entry.conversation, entry.seq)
+    # A message store that was restored alone gives the sequence to another message.
+    if record is not None and record.message_id != (entry.message_id or entry.event_id):
+        raise missing_message(entry.conversation, entry.seq)
     if record is None or visibility.has_expired(record.expires_ms, now_ms):
         return Event(name, kind, conversation_id, entry.actor, _expired(entry, conversation_id))
     mentioned = entry.kind is Kind.MESSAGE and reader in record.mentions

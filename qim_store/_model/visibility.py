@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from qim_store._model import ids
 from qim_store._model.constants import (
@@ -79,6 +80,11 @@ def no_such_group(conversation: bytes) -> NotFound:
 def clip(spans: Sequence[Span], after: int, before: int) -> list[Span]:
     clipped = ((max(low, after), min(high, before)) for low, high in spans)
     return [(low, high) for low, high in clipped if high - low > 1]
+
+
+def withheld(record: MessageRecord) -> MessageRecord:
+    """An edited message, for a reader who was sent the old body and may not see the new."""
+    return replace(record, body=b"", body_size=0, is_text=False)
 
 
 def has_expired(expires_ms: int, now_ms: int) -> bool:

@@ -13,10 +13,10 @@ They may so be published twice; the repeat has the same dispatch ids and is drop
 import asyncio
 import copy
 from collections import deque
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from qim_store._model import ids, users, visibility
-from qim_store._model.commands import ChangeMembers, Command, CreateGroup, Revise, Send
+from qim_store._model.commands import ChangeMembers, Command, CreateGroup, Revise, Send, in_doubt
 from qim_store._model.commit import Commit
 from qim_store._model.errors import OutcomeUnknown, Overloaded, QimError, Unavailable
 from qim_store._model.planner import Outcome, Plan, Planner
@@ -70,7 +70,8 @@ class Committer:
                 # While the outbox is down, refuse new work rather than pile up more behind it.
                 if self._may_have_backlog:
                     await self._recover()
-                await self._run_rounds(_turns(commands), decided)
+                for queues in _turns(commands):
+                    await self._run_rounds(queues, decided)
             await self._messages.barrier()
         except QimError as error:
             self._may_have_backlog = True
@@ -205,10 +206,17 @@ class Committer:
             return None, [error]
 
 
-def _turns(commands: Sequence[Command]) -> list[deque[_Turn]]:
+def _turns(commands: Sequence[Command]) -> Iterator[list[deque[_Turn]]]:
+    """Each conversation's turns. A key that two of them want starts a new lot: the first wins."""
     queues: dict[bytes, deque[_Turn]] = {}
+    wanted: dict[bytes, bytes] = {}
     for index, command in enumerate(commands):
         conversation = command.conversation
+        if isinstance(command, Send) and (
+            wanted.setdefault(command.claim_key, conversation) != conversation
+        ):
+            yield list(queues.values())
+            queues, wanted = {}, {command.claim_key: conversation}
         queue = queues.get(conversation)
         if queue is None:
             queue = queues[conversation] = deque()
@@ -219,7 +227,7 @@ def _turns(commands: Sequence[Command]) -> list[deque[_Turn]]:
                 queue.append(_Turn(conversation))
             queue[-1].sends.append(command)
         queue[-1].indexes.append(index)
-    return list(queues.values())
+    yield list(queues.values())
 
 
 def _after_failure(
@@ -228,15 +236,8 @@ def _after_failure(
     outcome, command = decided.get(index), commands[index]
     if isinstance(outcome, QimError):
         return outcome
-    answer: QimError
     if index in decided or isinstance(error, OutcomeUnknown):
-        key = command.client_message_id if isinstance(command, Send) else None
-        how = "the call" if key is None else "the send with this error's client_message_id"
-        answer = OutcomeUnknown(
-            f"the write may or may not have happened; repeat {how}. The cause: {error}",
-            client_message_id=key,
-        )
-    else:
-        answer = copy.copy(error)  # each caller raises its own, with its own traceback
+        return in_doubt(command, error)
+    answer = copy.copy(error)  # each caller raises its own, with its own traceback
     answer.__cause__ = error
     return answer

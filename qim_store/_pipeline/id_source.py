@@ -48,6 +48,14 @@ class IdSource:
                 self._writer = None
         raise Unavailable("other writers keep taking this one's id; try again")
 
+    async def forget_wall_time(self) -> None:
+        """Accept the clock as it is. Windows keep their ends, so ids still never repeat."""
+        for writer_id in range(WRITER_ID_LIMIT):
+            if (stored := await self._registry.fact(name := f"writer/{writer_id}")) is None:
+                return
+            window = ClockWindow(CLOCK_WINDOWS.one(stored).end_ms)
+            await self._registry.swap_fact(name, stored, encode(window))
+
     async def close(self) -> None:
         if self._writer is not None:
             (lease, clock), self._writer = self._writer, None

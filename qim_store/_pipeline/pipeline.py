@@ -48,16 +48,16 @@ class Pipeline:
         self._ready: set[str] = set()
         self._closed = False
         self._has_workers = False
-        self._ids = IdSource(stores.registry, owner, now_ms)
+        self.ids = IdSource(stores.registry, owner, now_ms)
         self._retention = Retention(stores, now_ms, mailbox_retention_ms)
         self.rosters = Rosters(stores.messages)
         self.watchers = MailboxWatchers()
         self.materializer = MailboxMaterializer(stores.mailboxes, stores.log, secret=secret)
         self._committer = Committer(
-            stores.messages, stores.log, self._ids, self.rosters, dedup_window_ms
+            stores.messages, stores.log, self.ids, self.rosters, dedup_window_ms
         )
         self.commands = Batcher(self._committer.commit)
-        self.reads = Batcher(ReadMarker(stores.sessions, stores.log, self._ids).mark)
+        self.reads = Batcher(ReadMarker(stores.sessions, stores.log, self.ids).mark)
         self._supervisor = Supervisor(stores.registry, owner, self._jobs(), self._wake_everyone)
 
     async def start_workers(self) -> None:
@@ -84,7 +84,7 @@ class Pipeline:
         await self.reads.close(FINISH_AT_CLOSE_S)
         await self._supervisor.stop()
         with suppress(QimError):  # the next writer then starts past the whole window
-            await self._ids.close()
+            await self.ids.close()
 
     def delivers(self, shard: int) -> bool:
         """Whether this handle will hear of the shard's new entries without asking."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -70,9 +71,15 @@ class MailboxWatchers:
     def wake(self, dispatches: Iterable[GroupDispatch]) -> None:
         if not self._tenants:
             return
+        packed: dict[int, bytes] = {}
         for dispatch in dispatches:
             if watched := self._tenants.get(dispatch.tenant_id):
-                for user in watched.keys() & users.unpack(dispatch.recipients):
+                reached = dispatch.recipients
+                if users.count(reached) > len(watched):  # no Python step for each of a big group
+                    if dispatch.tenant_id not in packed:
+                        packed[dispatch.tenant_id] = users.normalize(array("Q", watched))
+                    reached = users.intersection(packed[dispatch.tenant_id], reached)
+                for user in watched.keys() & users.unpack(reached):
                     for woken in watched[user]:
                         woken.set()
 

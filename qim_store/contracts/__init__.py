@@ -5,6 +5,7 @@ the entry-point group `qim_store.backends`.
 """
 
 from qim_store._model.commit import Commit, Loaded, claim_blocks
+from qim_store._model.ids import conversation_key
 from qim_store._model.mailbox import (
     AppendMailboxBatch,
     ApplyResult,
@@ -65,4 +66,5 @@ __all__ = [
     "Transition",
     "WatermarkAdvance",
     "claim_blocks",
+    "conversation_key",
 ]

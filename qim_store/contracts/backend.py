@@ -18,6 +18,7 @@ class BackendOptions(Struct, frozen=True, kw_only=True):
     now_ms: Callable[[], int]
     mailbox_retention_ms: int | None  # None: for ever
     mailbox_max_entries: int
+    create: bool = True  # False: where there is no store, write nothing and raise NotFound
 
     def shard_count(self, *, stored: int | None, default: int) -> int:
         if stored is not None and self.shards not in (None, stored):

@@ -139,7 +139,7 @@ class MailboxStore(Store, ABC):
             routing.check_recipients(delivery.tenant_id, users, self.shards, shard)
 
     def _check_batch(self, batch: AppendMailboxBatch) -> None:
-        self._check_shard(batch.shard)
+        self._check_shard(checks.instance("batch", batch, AppendMailboxBatch).shard)
         batch.check()
         users = batch.recipients.tobytes()
         routing.check_recipients(batch.tenant_id, users, self.shards, batch.shard)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from qim_store._model import checks, ids
 from qim_store._model.commit import Commit, Loaded
 from qim_store._model.records import CommitEvent, Head, MessageRecord, Transition
 from qim_store.contracts.backend import Store
@@ -75,3 +76,10 @@ class MessageStore(Store, ABC):
 
         The version must have been committed, though it need not be durable yet.
         """
+
+    @staticmethod
+    def _check_scan(conversation: bytes, after: int, before: int, limit: int) -> None:
+        ids.check_keys([conversation])
+        checks.identifier("after", after)
+        checks.identifier("before", before)
+        checks.identifier("limit", limit)

@@ -8,6 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from qim_store._model.errors import ClockUnsafe
 from qim_store.contracts import BackendOptions
 from qim_store.lsm import _manifest
 from qim_store.lsm._directory import Directory, wal_name
@@ -71,8 +72,9 @@ class Catalog:
     def thresholds(self, tree: Tree) -> "array[int]":
         thresholds = self._thresholds[tree][:]
         if tree in _TIMED_TREES:
-            now_ms = max(0, self._options.now_ms())
-            thresholds[:_TIMED_PARTITIONS] = array("Q", [now_ms] * _TIMED_PARTITIONS)
+            with suppress(ClockUnsafe):  # then nothing counts as expired
+                now_ms = max(0, self._options.now_ms())
+                thresholds[:_TIMED_PARTITIONS] = array("Q", [now_ms] * _TIMED_PARTITIONS)
         return thresholds
 
     def new_merge(

@@ -42,6 +42,13 @@ class Directory:
         except (FileExistsError, NotADirectoryError):
             raise ConfigError(f"{self.path} is not a directory, or lies inside a file") from None
 
+    def holds_a_store(self) -> bool:
+        """Or any part of one."""
+        try:
+            return MANIFEST in self.disk.list_dir(self.path) or bool(self.numbered_files())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
     def lock(self) -> File:
         try:
             holder = f"process {os.getpid()} on {socket.gethostname()}"

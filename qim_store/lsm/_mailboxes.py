@@ -72,7 +72,7 @@ class LsmMailboxStore(MailboxStore):
 
     async def begin_dispatch(self, fence: Fence, manifest: DispatchManifest) -> DispatchReceipt:
         own = self._shards[self._check_fence(fence)]
-        manifest.check()
+        checks.instance("manifest", manifest, DispatchManifest).check()
         await self._engine.admit()
         async with own.lock:
             known = await self._progress(own, manifest.dispatch_id, latest=True)
@@ -98,8 +98,8 @@ class LsmMailboxStore(MailboxStore):
         return DurabilityReceipt(self.backend.durability)
 
     async def advance_watermark(self, advance: WatermarkAdvance) -> None:
+        checks.instance("advance", advance, WatermarkAdvance).check()
         own = self._shards[self._check_fence(advance.fence)]
-        advance.check()
         await self._engine.admit()
         own.write(own.latest.advanced(advance))
         await self._engine.barrier()
@@ -161,7 +161,7 @@ class LsmMailboxStore(MailboxStore):
         return watermarks.unpack(self._shards[self._check_shard(shard)].durable.packed_watermarks)
 
     async def range_scan(self, query: MailboxRangeQuery) -> MailboxPage:
-        query.check()
+        checks.instance("query", query, MailboxRangeQuery).check()
         tenant, user, after = query.tenant_id, query.user_id, query.after_seq
         shard, visible_seq, horizon = await self._locate(tenant, user)
         try:

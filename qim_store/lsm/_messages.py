@@ -6,7 +6,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from qim_store._model import users, views
+from qim_store._model import ids, users, views
 from qim_store._model.records import CLAIMS, HEADS, MESSAGES, TRANSITIONS, encode
 from qim_store._native import ffi, lib
 from qim_store.contracts import (
@@ -114,12 +114,14 @@ class LsmMessageStore(MessageStore):
         return await self._heads(conversations, latest=False)
 
     async def _heads(self, conversations: Sequence[bytes], *, latest: bool) -> list[Head | None]:
+        ids.check_keys(conversations)
         keys = [_keys.HEAD + conversation for conversation in conversations]
         return HEADS.optional(await self._reader.get(Tree.STATE, keys, latest=latest))
 
     async def get(
         self, refs: Sequence[tuple[bytes, int]], *, bodies: bool = False, latest: bool = False
     ) -> Sequence[MessageRecord | None]:
+        ids.check_keys([conversation for conversation, _ in refs])
         places = [conversation + seq.to_bytes(8) for conversation, seq in refs]
         if not bodies:
             keys = [_keys.MESSAGE + place for place in places]
@@ -133,6 +135,7 @@ class LsmMessageStore(MessageStore):
     async def scan(
         self, conversation: bytes, after: int, before: int, limit: int, *, newest_first: bool
     ) -> Sequence[MessageRecord]:
+        self._check_scan(conversation, after, before, limit)
         prefix = _keys.MESSAGE + conversation
         span = prefix + (after + 1).to_bytes(8), prefix + before.to_bytes(8)
         (values,) = await self._reader.scan(Tree.MESSAGES, [span], limit, backward=newest_first)
@@ -141,12 +144,14 @@ class LsmMessageStore(MessageStore):
     async def transitions(
         self, pairs: Sequence[tuple[bytes, int]], *, latest: bool = False
     ) -> Sequence[Sequence[Transition]]:
+        ids.check_keys([group for group, _ in pairs])
         prefixes = [_keys.TRANSITION + group + user.to_bytes(8) for group, user in pairs]
         spans = [(prefix, prefix + _keys.END) for prefix in prefixes]
         found = await self._reader.scan(Tree.MESSAGES, spans, _NO_LIMIT, latest=latest)
         return list(map(TRANSITIONS.many, found))
 
     async def members_at(self, conversation: bytes, version: int) -> bytes:
+        ids.check_keys([conversation])
         low = _keys.TRANSITION + conversation
         high = low + _keys.END
         members = bytearray()

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from msgspec import Struct
 from msgspec.structs import replace
 
+from qim_store._model.errors import NotFound
 from qim_store._native import lib
 from qim_store.contracts import BackendOptions
 from qim_store.lsm import _manifest
@@ -35,7 +36,10 @@ class Found(Struct, frozen=True):
 
 
 def load(directory: Directory, options: BackendOptions) -> Found:
-    directory.make()
+    if options.create:
+        directory.make()
+    elif not directory.holds_a_store():
+        raise NotFound(f"there is no lsm:// store in {directory.path}")
     _manifest.read(directory)  # a newer format is refused before even the lock is written
     with ExitStack() as undo:
         lock = directory.lock()

@@ -1,6 +1,6 @@
 import os
 
-from qim_store._model.errors import ConfigError, StoreClosed
+from qim_store._model.errors import ConfigError, NotFound, StoreClosed
 from qim_store._model.results import Durability
 from qim_store.contracts import Backend, BackendOptions, LocalRegistry, StoreUrl
 from qim_store.memory._log import MemoryLog
@@ -13,6 +13,8 @@ async def open_backend(url: StoreUrl, options: BackendOptions) -> Backend:
     url.allow_only(())
     if url.location:
         raise ConfigError("memory:// takes no name or path: each open is a store of its own")
+    if not options.create:
+        raise NotFound("a memory:// store lasts only as long as its handle")
     return MemoryBackend(options)
 
 

@@ -58,7 +58,7 @@ class MemoryMailboxStore(MailboxStore):
 
     async def begin_dispatch(self, fence: Fence, manifest: DispatchManifest) -> DispatchReceipt:
         own = self._shards[self._check_fence(fence)]
-        manifest.check()
+        checks.instance("manifest", manifest, DispatchManifest).check()
         own.state.check_fence(fence)
         known = own.progress.get(manifest.dispatch_id)
         state, progress = own.state.begin(manifest, known, self._options.now_ms())
@@ -82,8 +82,8 @@ class MemoryMailboxStore(MailboxStore):
         return DurabilityReceipt(self.backend.durability)
 
     async def advance_watermark(self, advance: WatermarkAdvance) -> None:
+        checks.instance("advance", advance, WatermarkAdvance).check()
         own = self._shards[self._check_fence(advance.fence)]
-        advance.check()
         own.state = own.state.advanced(advance)
 
     async def dispatch_progress(self, shard: int, dispatch_id: bytes) -> list[DispatchProgress]:
@@ -96,7 +96,7 @@ class MemoryMailboxStore(MailboxStore):
         return watermarks.unpack(self._shards[self._check_shard(shard)].state.packed_watermarks)
 
     async def range_scan(self, query: MailboxRangeQuery) -> MailboxPage:
-        query.check()
+        checks.instance("query", query, MailboxRangeQuery).check()
         mailbox, visible_seq = self._open(query.tenant_id, query.user_id)
         if query.after_seq is not None and query.after_seq < mailbox.floor:
             raise self._expired(mailbox.floor)

@@ -5,7 +5,7 @@ from itertools import islice
 from msgspec.structs import replace
 from sortedcontainers import SortedDict
 
-from qim_store._model import users
+from qim_store._model import ids, users
 from qim_store.contracts import (
     Backend,
     Claim,
@@ -95,6 +95,7 @@ class MemoryMessageStore(MessageStore):
     async def scan(
         self, conversation: bytes, after: int, before: int, limit: int, *, newest_first: bool
     ) -> Sequence[MessageRecord]:
+        self._check_scan(conversation, after, before, limit)
         messages = self._find(conversation).messages
         seqs = messages.irange(after, before, inclusive=(False, False), reverse=newest_first)
         return [messages[seq] for seq in islice(seqs, limit)]
@@ -114,4 +115,5 @@ class MemoryMessageStore(MessageStore):
 
     def _find(self, key: bytes) -> _Conversation:
         self.backend.check_open()
+        ids.check_keys([key])
         return self._conversations.get(key, _EMPTY)

@@ -6,6 +6,7 @@ from qim_store import ConfigError
 from qim_store.contracts import StoreUrl
 
 PASSWORDS = ["hunter2", "hun@ter2", "hun/ter2", "hun:ter2", "hun#ter2", "hun?ter2", "hun\nter2"]
+PASSWORDS.append("hun?ter2&x")
 
 
 def shows_password(text: str) -> bool:
@@ -36,6 +37,7 @@ def test_the_parts_of_a_url(url: str, scheme: str, location: str, options: dict[
         (b"lsm://chat", "not bytes"),
         (Path("chat"), "Path"),
         (None, "NoneType"),
+        ("lsm://\ud800", "surrogate"),
     ],
 )
 def test_a_bad_url_is_refused_with_its_cause(url: object, cause: str) -> None:
@@ -81,7 +83,9 @@ def test_a_password_is_never_shown(template: str, password: str) -> None:
 
 
 @pytest.mark.parametrize("password", PASSWORDS)
-@pytest.mark.parametrize("template", ["me:{}@host", "x:/me:{}@host?a=1", "x://me:{}@h?&a=1&a=2"])
+@pytest.mark.parametrize(
+    "template", ["me:{}@host", "x:/me:{}@host?a=1", "x://me:{}@h?&a=1&a=2", "h?p={}"]
+)
 def test_a_url_that_is_refused_hides_its_password(template: str, password: str) -> None:
     with pytest.raises(ConfigError) as caught:
         StoreUrl.parse(template.format(password))

@@ -88,6 +88,7 @@ class TestClosing(OnEachLayout):
         im = await harness.restart(im)
         outcomes = await asyncio.gather(*sends, return_exceptions=True)
         assert list(map(type, outcomes)) == [OutcomeUnknown, StoreClosed]
+        assert outcomes[0].client_message_id is not None
         commit.release()
         assert await settled_texts(im, 2) == []
 

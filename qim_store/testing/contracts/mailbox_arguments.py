@@ -127,6 +127,17 @@ class MailboxArgumentSuite(ContractSuite):
         with pytest.raises(PayloadTooLarge):
             await shard.scan(0, max_items=PAGE_MAX_ITEMS + 1)
 
+    async def test_a_request_of_the_wrong_type_is_refused(self, shard: Shard) -> None:
+        store: Any = shard.store
+        for call in (
+            store.range_scan(None),
+            store.append_batch({}),
+            store.begin_dispatch(shard.fence, None),
+            store.advance_watermark(None),
+        ):
+            with pytest.raises(InvalidArgument):
+                await call
+
     async def test_mailbox_upkeep_refuses_bad_numbers(self, shard: Shard) -> None:
         store, user = shard.store, shard.user()
         await shard.deliver(whole := delivery(0, [user]))

@@ -2,11 +2,12 @@
 
 import asyncio
 import random
+from typing import Any
 
 import pytest
 from msgspec.structs import replace
 
-from qim_store import direct, group
+from qim_store import InvalidArgument, direct, group
 from qim_store._model import users
 from qim_store._model.constants import BODY_MAX_BYTES
 from qim_store._model.ids import conversation_key
@@ -35,6 +36,19 @@ class MessageStoreSuite(ContractSuite):
         assert not await store.scan(_CHAT, 0, _END, 10, newest_first=True)
         assert [list(found) for found in await store.transitions([(_GROUP, 1)])] == [[]]
         assert not await store.unpublished(10)
+
+    async def test_a_message_store_refuses_bad_arguments(self, storage: Storage) -> None:
+        store: Any = storage.stores.messages
+        for call in (
+            store.heads([direct(1, 2)]),
+            store.load([_CHAT[1:]], []),
+            store.get([(None, 1)]),
+            store.transitions([(group(7), 1)]),
+            store.members_at(group(7), 1),
+            store.scan(_CHAT, -5, _END, 10, newest_first=True),
+        ):
+            with pytest.raises(InvalidArgument):
+                await call
 
     async def test_a_commit_is_stored_wholly(self, storage: Storage) -> None:
         messages = [record(_CHAT, 1), record(_CHAT, 2, b"")]

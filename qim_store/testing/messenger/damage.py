@@ -48,6 +48,15 @@ class DamageSuite(Suite):
         with pytest.raises(CorruptEntry, match="missing"):
             await im.sync(B)
 
+    async def test_an_entry_never_shows_another_message_that_took_its_sequence(
+        self, harness: Harness, im: Messenger
+    ) -> None:
+        (seq,) = await say(im, A, AB, "not the entry's")
+        await _log_a_dispatch(harness, im, b"1", _event(Kind.MESSAGE, seq))
+        await im.settle()
+        with pytest.raises(CorruptEntry, match="missing"):
+            await im.sync(B)
+
     async def test_an_unreadable_outbox_record_does_not_pass_for_silence(
         self, harness: Harness, im: Messenger
     ) -> None:

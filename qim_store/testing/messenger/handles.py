@@ -50,6 +50,7 @@ _BAD_OPTIONS: dict[str, list[Any]] = {
     "mailbox_retention": [30, "30d", timedelta(0)],
     "mailbox_max_entries": [None, 0, -1, 1.5, 2**63],
     "clock": [1.5, time.time_ns, lambda: "now", lambda: math.nan, lambda: math.inf, lambda _: 0],
+    "reset_clock": [None, 1],
     "no_such_option": [1],
 }
 

@@ -86,9 +86,12 @@ def _owed(oracle: Oracle, post: Post) -> tuple[object, ...]:
     return post.seq, post.sender, state, text
 
 
-def _owed_event(oracle: Oracle, entry: Entry) -> tuple[object, ...]:
-    detail = _owed(oracle, entry.detail) if isinstance(entry.detail, Post) else entry.detail
-    return entry.kind, entry.conversation, detail
+def _owed_event(oracle: Oracle, user: int, entry: Entry) -> tuple[object, ...]:
+    if not isinstance(post := entry.detail, Post):
+        return entry.kind, entry.conversation, entry.detail
+    *detail, text = _owed(oracle, post)
+    hidden = post.state == "edited" and user not in oracle.chats[entry.conversation].audience(post)
+    return entry.kind, entry.conversation, (*detail, None if hidden else text)
 
 
 class ChatMachine(RuleBasedStateMachine):
@@ -240,7 +243,8 @@ class ChatMachine(RuleBasedStateMachine):
             return
         page, start = both
         owed = oracle.mailboxes[user][start:]
-        assert list(map(_seen_event, page.events)) == [_owed_event(oracle, e) for e in owed[:limit]]
+        expected = [_owed_event(oracle, user, entry) for entry in owed[:limit]]
+        assert list(map(_seen_event, page.events)) == expected
         assert page.has_more == (len(owed) > limit)
         self._seen[key] = start + len(page.events)
 

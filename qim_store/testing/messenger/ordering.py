@@ -138,6 +138,31 @@ class OrderSuite(Suite):
         assert await shown(im, B, AB) == ["m1", "m2"]
         assert (await im.unread(B, AB)).count == 1
 
+    async def test_a_store_can_be_told_that_an_earlier_time_was_wrong(
+        self, harness: Harness, im: Messenger
+    ) -> None:
+        harness.clock.advance(300_000_000)
+        first = await im.send(A, AB, "m1")
+        harness.clock.advance(-300_000_000)
+        with pytest.raises(ClockUnsafe, match="reset_clock"):
+            await im.send(A, AB, "refused")
+        im = await harness.restart(im, reset_clock=True)
+        im = await harness.restart(im, reset_clock=False)
+        assert (await im.send(A, AB, "m2")).message_id > first.message_id
+        assert await inbox(im, B) == ["m1", "m2"]
+
+    async def test_a_reading_in_the_wrong_unit_expires_nothing(
+        self, harness: Harness, im: Messenger
+    ) -> None:
+        await im.send(A, AB, "m1")
+        await im.settle()
+        right = harness.clock.now
+        harness.clock.now *= 1_000
+        with pytest.raises(ClockUnsafe):
+            await im.sync(B)
+        harness.clock.now = right
+        assert await inbox(im, B) == ["m1"]
+
     async def test_a_clock_that_goes_far_back_is_refused_until_it_recovers(
         self, harness: Harness, im: Messenger
     ) -> None:

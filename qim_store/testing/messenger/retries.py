@@ -55,6 +55,11 @@ class RetrySuite(Suite):
         assert await inbox(im, A) == ["m"]
         assert await inbox(im, C) == []
 
+    async def test_the_first_in_a_batch_gets_a_contested_key(self, im: Messenger) -> None:
+        uses = (AB, "other"), (AC, "k"), (AB, "k")
+        answers = await im.send_many(Outgoing(A, to, "m", client_message_id=k) for to, k in uses)
+        assert list(map(type, answers)) == [SendAck, SendAck, Conflict]
+
     async def test_keys_belong_to_their_sender(self, im: Messenger) -> None:
         for sender in (A, B, None):
             assert not (await im.send(sender, AB, "m", client_message_id="k")).duplicate

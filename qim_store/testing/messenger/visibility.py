@@ -124,6 +124,17 @@ class VisibilitySuite(Suite):
         assert kinds(await events_of(im, sees, cursors[sees]))[-1:] == ["recall"]
         assert await events_of(im, blind, cursors[blind]) == []
 
+    @_both_modes
+    async def test_an_old_event_shows_an_edit_only_to_those_who_see_its_target(
+        self, im: Messenger, history: History
+    ) -> None:
+        await im.create_group(7, [A, B], history=history)
+        edited, _ = await say(im, A, G, "m1", "m2")
+        await im.remove_members(G, [B])
+        await im.edit(A, G, edited, "since B left")
+        assert await inbox(im, A) == ["since B left", "m2"]
+        assert await inbox(im, B) == ["since B left" if history == "joined" else None, "m2"]
+
     async def test_a_removal_binds_every_writer_at_once(
         self, harness: Harness, im: Messenger
     ) -> None:
