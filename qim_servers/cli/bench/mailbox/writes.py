@@ -12,7 +12,9 @@ from qim_servers.cli.bench.meter import Meter
 
 
 async def _write(shape: Shape, job: Job, meter: Meter) -> list[Sample]:
-    traffic, subject = await set_up(job, shape.scaled(job))
+    scaled = shape.scaled(job)
+    # Above full scale, the same users get longer mailboxes.
+    traffic, subject = await set_up(job, scaled._replace(users=min(scaled.users, shape.users)))
     batches = list(map(subject.prepare, traffic.batches()))
     meter.workload_is_built()
     async with subject:
@@ -35,8 +37,8 @@ async def _write(shape: Shape, job: Job, meter: Meter) -> list[Sample]:
     return [sample]
 
 
-direct = partial(_write, Shape(fanout=1, batch_size=256, batches=4_000))
+direct = partial(_write, Shape(fanout=1, batch_size=256, batches=2_000))
 group = partial(_write, Shape(fanout=100, batch_size=64, batches=1_000))
 large = partial(_write, Shape(fanout=2_000, batch_size=16, batches=200))
-skewed = partial(_write, Shape(fanout=100, batch_size=64, batches=300, skewed=True))
-shards = partial(_write, Shape(fanout=100, batch_size=64, batches=100, shards=64))
+skewed = partial(_write, Shape(fanout=100, batch_size=64, batches=200, skewed=True))
+shards = partial(_write, Shape(fanout=100, batch_size=64, batches=60, shards=64))
