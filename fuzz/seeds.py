@@ -122,6 +122,7 @@ def _groups(tree, number):
             (lib.QIM_OP_DELIVER, 0, seq, items),
             (lib.QIM_OP_APPEND, 0, seq + 5, 0, users, b"to all" * 50),
             (lib.QIM_OP_TRIM, 0, seq + 1, 0, 1),
+            (lib.QIM_OP_HIDE, Tree.POSTINGS, 2),
         ]
         return list(map(_keys.encode_op, ops))
     rows = [

@@ -38,7 +38,8 @@ enum {
     QIM_OP_PUT_EACH = 1, /* tree, key prefix, packed users, key suffix, value */
     QIM_OP_DELIVER = 2,  /* shard, offset 0's seq, [[id, digest, offset, tenant, users, payload]] */
     QIM_OP_APPEND = 3,   /* shard, seq, tenant, users, payload */
-    QIM_OP_TRIM = 4      /* shard, seq, tenant, user */
+    QIM_OP_TRIM = 4,     /* shard, seq, tenant, user */
+    QIM_OP_HIDE = 5      /* tree, about how many older bytes this write has made garbage */
 };
 
 enum { QIM_MAX_MISSES = 256, QIM_MAX_SAMPLES = 64, QIM_MAX_RUNS = 256, QIM_MAX_MEMTABLES = 8 };
@@ -57,6 +58,7 @@ void qim_memtable_free(qim_memtable *table);
 /* Returns the bytes that the memtable now takes, or an error. */
 int64_t qim_memtable_apply(qim_memtable *table, uint64_t group, const uint8_t *ops, size_t len);
 size_t qim_memtable_keys(const qim_memtable *table, int tree);
+uint64_t qim_memtable_hidden_bytes(const qim_memtable *table, int tree);
 
 /* Runs. `salt` ties every checksum to one store. `top` is the file's last frame. */
 int qim_run_open(uint64_t salt, uint64_t file_number, uint64_t top_offset, const uint8_t *top,

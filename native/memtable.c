@@ -25,6 +25,10 @@ size_t qim_memtable_keys(const qim_memtable *table, int tree) {
     return tree == QIM_POSTINGS ? table->postings.user_count : table->trees[tree].count;
 }
 
+uint64_t qim_memtable_hidden_bytes(const qim_memtable *table, int tree) {
+    return table->hidden_bytes[tree];
+}
+
 static uint64_t unpack_between(reader *in, uint64_t low, uint64_t high) {
     uint64_t value = unpack_uint(in);
     if (value < low || value > high) in->bad = true;
@@ -157,6 +161,13 @@ static int trim(qim_memtable *table, uint64_t group, reader *in) {
     return inbox_add(&table->postings, added, tenant, (slice){user, 8}) ? QIM_OK : QIM_NO_MEMORY;
 }
 
+static int hide(qim_memtable *table, uint64_t group, reader *in) {
+    uint64_t tree = unpack_between(in, 0, QIM_TREE_COUNT - 1);
+    uint64_t bytes = unpack_between(in, 0, (uint64_t)1 << 40);
+    if (group != DRY_RUN) table->hidden_bytes[tree] += bytes;
+    return QIM_OK;
+}
+
 static const struct {
     size_t items;
     int (*apply)(qim_memtable *, uint64_t, reader *);
@@ -166,13 +177,14 @@ static const struct {
     [QIM_OP_DELIVER] = {4, deliver},
     [QIM_OP_APPEND] = {6, append},
     [QIM_OP_TRIM] = {5, trim},
+    [QIM_OP_HIDE] = {3, hide},
 };
 
 static int apply_all(qim_memtable *table, uint64_t group, slice ops) {
     reader in = reader_of(ops);
     while (in.left) {
         size_t items = unpack_array(&in);
-        uint64_t kind = unpack_between(&in, 0, QIM_OP_TRIM);
+        uint64_t kind = unpack_between(&in, 0, QIM_OP_HIDE);
         if (in.bad || items != OPERATIONS[kind].items) return QIM_MALFORMED;
         int status = OPERATIONS[kind].apply(table, group, &in);
         if (status || in.bad) return status ? status : QIM_MALFORMED;

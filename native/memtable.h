@@ -9,6 +9,7 @@
 struct qim_memtable {
     inbox postings;
     rowtable trees[QIM_TREE_COUNT]; /* that of QIM_POSTINGS stays empty */
+    uint64_t hidden_bytes[QIM_TREE_COUNT];
     buffer scratch;
 };
 

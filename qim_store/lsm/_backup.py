@@ -29,10 +29,13 @@ async def backup(engine: Engine, path: str) -> None:
     try:
         async with engine.catalog.lock:  # no file is replaced while they are being opened
             snapshot = await thread.run(partial(_tools.whole_snapshot, source))
-        await thread.run(partial(copy, snapshot))
-    except asyncio.CancelledError:
-        cancelled.set()
-        raise
+        copying = thread.run(partial(copy, snapshot))
+        try:
+            await asyncio.shield(copying)
+        except asyncio.CancelledError:
+            cancelled.set()
+            await asyncio.gather(copying, return_exceptions=True)  # so that it can be run again
+            raise
     except OSError as error:
         raise Unavailable(f"{source.path} could not be read: {error}") from error
     finally:

@@ -2,8 +2,8 @@
 
 import asyncio
 from array import array
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from msgspec.structs import replace
@@ -82,7 +82,7 @@ class Catalog:
     ) -> Merge:
         runs = self.version.trees[tree]
         if isinstance(source, Memtable):
-            has_older, hidden_bytes = bool(runs), source.hidden_bytes[tree]
+            has_older, hidden_bytes = bool(runs), source.hidden_bytes(tree)
         else:
             has_older = source[-1] is not runs[-1]
             hidden_bytes = sum(run.info.hidden_bytes for run in source)
@@ -123,20 +123,21 @@ class Catalog:
             )
             await self._workers.run(partial(_manifest.stage, self.directory, manifest))
             self._in_doubt = True
-            try:
+            with _never_undone():
                 await self._workers.run(partial(_manifest.publish, self.directory))
-            except OSError as error:
-                raise ManifestInDoubt(f"the manifest could not be published: {error}") from error
+                self.manifest = manifest
+                memtables = [table for table in self.version.memtables if table is not flushed]
+                self._reader.version = Version(self.version.cache, memtables, trees)
             self._in_doubt = False
-            self.manifest = manifest
-            memtables = [table for table in self.version.memtables if table is not flushed]
-            self._reader.version = Version(self.version.cache, memtables, trees)
-        self.on_change()
-        # Removals come last: until now, a crash would have needed these files.
-        gone = [run for old, _ in change.values() for run in old]
-        names = [run.name for run in gone] + (
-            [wal_name(flushed.wal)] if flushed and flushed.wal else []
-        )
+        with _never_undone():
+            self.on_change()
+            await self._remove([run for old, _ in change.values() for run in old], flushed)
+
+    async def _remove(self, gone: Sequence[Run], flushed: Memtable | None) -> None:
+        """This comes last: until the manifest was durable, a crash would have needed them."""
+        names = [run.name for run in gone]
+        if flushed and flushed.wal:
+            names.append(wal_name(flushed.wal))
         await self._workers.run(lambda: list(map(self.directory.discard, names)))
         if gone:
             self._retiring.add(task := asyncio.create_task(self._close_runs(gone)))
@@ -153,6 +154,15 @@ class Catalog:
         while any(run.readers for run in runs):
             await self._reader.finished_waiting.wait()
         await self._workers.run(partial(_close_files, runs))
+
+
+@contextmanager
+def _never_undone() -> Iterator[None]:
+    """After any other error the caller would remove runs that the manifest may list."""
+    try:
+        yield
+    except Exception as error:
+        raise ManifestInDoubt(f"the manifest could not be published: {error!r}") from error
 
 
 def _close_files(runs: Sequence[Run]) -> None:

@@ -1,5 +1,6 @@
 """The store's directory: its files' names, and its lock."""
 
+import errno
 import os
 import posixpath
 import re
@@ -13,6 +14,7 @@ LOCK = "LOCK"
 MANIFEST = "MANIFEST"
 NEXT_MANIFEST = "MANIFEST.next"
 _NUMBERED = re.compile(r"([0-9]{6,18})\.(run|wal)")
+_NOT_OURS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EINVAL, errno.ENOTSUP)
 
 
 def run_name(number: int) -> str:
@@ -34,7 +36,7 @@ class Directory:
         return posixpath.join(self.path, name)
 
     def damaged(self, name: str, what: str) -> CorruptEntry:
-        return CorruptEntry(f"{self.path_of(name)} {what}; restore the store from a backup")
+        return CorruptEntry(f"{self.path_of(name)} {what}; restore from an intact backup")
 
     def make(self) -> None:
         try:
@@ -103,5 +105,7 @@ class Directory:
             path = parent
             try:
                 self.disk.sync_dir(path)
-            except PermissionError:
-                return  # not ours, so neither it nor those above it were made for this store
+            except OSError as error:
+                if error.errno not in _NOT_OURS:
+                    raise
+                return  # so neither it nor those above it were made for this store

@@ -36,7 +36,7 @@ from qim_store.lsm._maintenance import Maintenance
 from qim_store.lsm._reader import Reader
 from qim_store.lsm._recovery import Found
 from qim_store.lsm._settings import Settings
-from qim_store.lsm._version import Memtable, Tree, Version, owned
+from qim_store.lsm._version import Memtable, Version, owned
 from qim_store.lsm._wal import WalWriter
 
 logger = logging.getLogger("qim_store")
@@ -170,10 +170,6 @@ class Engine:
         if on_durable is not None:
             group.callbacks.append(on_durable)
         self._commit_soon()
-
-    def hide(self, tree: Tree, size: int) -> None:
-        """Note that the last write made this many older bytes garbage."""
-        self._memtable.hidden_bytes[tree] += size
 
     async def barrier(self) -> None:
         self.check_open()

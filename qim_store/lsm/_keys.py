@@ -52,5 +52,10 @@ def put_each(tree: Tree, prefix: bytes, users: bytes, suffix: bytes, value: byte
     return encode_op((lib.QIM_OP_PUT_EACH, tree, prefix, users, suffix, value))
 
 
+def hide(tree: Tree, size: int) -> bytes:
+    """A note that this many older bytes are garbage now, so that a merge comes for them."""
+    return encode_op((lib.QIM_OP_HIDE, tree, size))
+
+
 def numbered(partition: int, number: int) -> bytes:
     return partition.to_bytes(2) + number.to_bytes(8)

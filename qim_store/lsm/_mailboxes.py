@@ -195,8 +195,8 @@ class LsmMailboxStore(MailboxStore):
             lib.qim_floor, Tree.POSTINGS, True, _decode_floor, *arguments
         )
         if dropped:
-            self._engine.write(_keys.encode_op((lib.QIM_OP_TRIM, shard, floor, tenant_id, user_id)))
-            self._engine.hide(Tree.POSTINGS, _POSTING_BYTES * dropped)
+            trim = _keys.encode_op((lib.QIM_OP_TRIM, shard, floor, tenant_id, user_id))
+            self._engine.write(trim + _keys.hide(Tree.POSTINGS, _POSTING_BYTES * dropped))
         await self._engine.barrier()
         return floor
 

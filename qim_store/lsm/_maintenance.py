@@ -22,7 +22,9 @@ from qim_store.lsm._version import Memtable, Run, Tree
 logger = logging.getLogger("qim_store")
 
 _MAX_MERGES = 4
-_OTHER_FILES = 4 + _MAX_MERGES  # the lock, two logs, the manifest, and merges' output
+_OTHER_FILES = (
+    5 + _MAX_MERGES
+)  # the directory, its lock, two logs, the manifest, and merges' output
 _CROWDED = 0.75
 
 
@@ -117,8 +119,8 @@ class Maintenance:
         choice = _policy.full_tier(infos, _policy.PAYLOAD_FAN_IN if is_payloads else _policy.FAN_IN)
         if choice is None and self.crowded:
             choice = _policy.cheapest(infos)
-        if choice is None and quiet and not is_payloads:
-            choice = _policy.everything(infos)
+        if choice is None and not is_payloads:
+            choice = _policy.everything(infos) if quiet else _policy.mostly_hidden(infos)
         if choice is None and runs:
             share = _policy.GARBAGE_WHEN_QUIET if quiet else _policy.GARBAGE_WHEN_BUSY
             choice = _policy.mostly_dead(infos, self._catalog.thresholds(tree), share)

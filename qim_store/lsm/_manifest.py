@@ -1,18 +1,19 @@
 """The manifest: which files make up the store. It is replaced whole, by a rename.
 
 Layout: "QIMSTORE", the format version (4 bytes), a CRC32C of all else (4), then MessagePack.
+The header alone stands for a backup or a restore that has not finished.
 """
 
 import struct
 
 import msgspec
 
-from qim_store._model.errors import ConfigError
+from qim_store._model.errors import ConfigError, CorruptEntry
 from qim_store._native import lib
 from qim_store.lsm._directory import MANIFEST, NEXT_MANIFEST, Directory
 
 FORMAT_VERSION = 1
-_MAGIC = b"QIMSTORE"
+MAGIC = b"QIMSTORE"
 _HEADER = struct.Struct("<8sII")
 
 
@@ -41,14 +42,14 @@ class Manifest(msgspec.Struct, frozen=True, array_like=True):
 
 
 def _checksum(version: int, body: bytes) -> int:
-    covered = _MAGIC + version.to_bytes(4, "little") + body
+    covered = MAGIC + version.to_bytes(4, "little") + body
     crc: int = lib.qim_crc32c(0, covered, len(covered))
     return crc
 
 
-def encode(manifest: Manifest, version: int = FORMAT_VERSION) -> bytes:
-    body = msgspec.msgpack.encode(manifest)
-    return _HEADER.pack(_MAGIC, version, _checksum(version, body)) + body
+def encode(manifest: Manifest | None, version: int = FORMAT_VERSION) -> bytes:
+    body = b"" if manifest is None else msgspec.msgpack.encode(manifest)
+    return _HEADER.pack(MAGIC, version, _checksum(version, body)) + body
 
 
 def read(directory: Directory) -> Manifest | None:
@@ -57,12 +58,17 @@ def read(directory: Directory) -> Manifest | None:
         return None
     body = data[_HEADER.size :]
     magic, version, crc = _HEADER.unpack_from(data.ljust(_HEADER.size))
-    if magic != _MAGIC or crc != _checksum(version, body):
+    if magic != MAGIC or crc != _checksum(version, body):
         raise directory.damaged(MANIFEST, "is damaged, or is not a qim-store manifest")
     if version != FORMAT_VERSION:
         raise ConfigError(
             f"{directory.path} is in format {version}, and this qim-store reads only format "
             f"{FORMAT_VERSION}; upgrade qim-store"
+        )
+    if not body:
+        raise CorruptEntry(
+            f"{directory.path_of(MANIFEST)} is from a backup or a restore that did not finish; "
+            "run that again"
         )
     try:
         manifest = msgspec.msgpack.decode(body, type=Manifest)
@@ -73,7 +79,7 @@ def read(directory: Directory) -> Manifest | None:
     return manifest
 
 
-def stage(directory: Directory, manifest: Manifest) -> None:
+def stage(directory: Directory, manifest: Manifest | None) -> None:
     """Prepare the next manifest. If this fails, the present one certainly still stands."""
     file = directory.create(NEXT_MANIFEST)
     try:

@@ -91,16 +91,16 @@ class LsmMessageStore(MessageStore):
                 messages.append((_keys.MESSAGE + place, encode(message), stamp))
             if commit.transition is not None:
                 transitions.append(_transition_op(commit, commit.transition))
-        replaced = await self.get(revised, latest=True) if revised else ()
         ops = [
             _keys.put(Tree.STATE, heads),
             _keys.put(Tree.CLAIMS, claims),
             _keys.put(Tree.MESSAGES, messages),
             *transitions,
         ]
+        if revised:
+            replaced = await self.get(revised, latest=True)
+            ops.append(_keys.hide(Tree.MESSAGES, sum(old.body_size for old in replaced if old)))
         self._unpublished.write_with(b"".join(ops), events)
-        if replaced:
-            self._engine.hide(Tree.MESSAGES, sum(old.body_size for old in replaced if old))
 
     async def confirm(self, events: Sequence[CommitEvent]) -> None:
         await self._engine.admit()

@@ -1,17 +1,14 @@
 """The real disk, on POSIX."""
 
-import asyncio
 import errno
 import fcntl
 import os
-import queue
-import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from contextlib import closing, suppress
 
-from qim_store.lsm._disk import Disk, File, T, Workers
+from qim_store.lsm._disk import Disk, File, Workers
+from qim_store.lsm._threads import Threads
 
 _NO_WAIT: int | None = getattr(os, "RWF_NOWAIT", None)
 _open_files: "weakref.WeakSet[OsFile]" = weakref.WeakSet()
@@ -32,8 +29,8 @@ def _sync(descriptor: int, flush: Callable[[int], None]) -> None:
 class OsFile(File):
     _descriptor = -1
 
-    def __init__(self, path: str, flags: int) -> None:
-        self._descriptor = os.open(path, flags, 0o600)
+    def __init__(self, path: str, flags: int, directory: "OsFile | None" = None) -> None:
+        self._descriptor = os.open(path, flags, 0o600, dir_fd=_descriptor_of(directory))
         _open_files.add(self)
 
     def size(self) -> int:
@@ -71,23 +68,39 @@ class OsFile(File):
             self.drop()
 
 
-class _Lock(OsFile):
-    """flock, since an fcntl lock lets the same process in twice and dies with any descriptor."""
+def _descriptor_of(directory: OsFile | None) -> int | None:
+    return None if directory is None else directory._descriptor
 
-    def take(self, holder: str) -> None:
+
+class _Lock(OsFile):
+    """flock, since an fcntl lock lets the same process in twice and dies with any descriptor.
+
+    It is on the directory, so that removing a lock file that looks stale lets nobody in.
+    """
+
+    def __init__(self, path: str, holder: str, held: dict[str, OsFile]) -> None:
+        self._place, name = os.path.split(path)
+        self._held = held
+        self._directory: OsFile | None = OsFile(self._place, os.O_RDONLY | os.O_DIRECTORY)
+        super().__init__(name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, self._directory)
         try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._directory._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             name = self.read(0, 256).decode(errors="replace").strip()
+            self._directory = None
             self.drop()
             raise BlockingIOError(errno.EAGAIN, name) from None
+        held[self._place] = self._directory
         with suppress(OSError):  # only a courtesy, which a full disk must not turn into a failure
             self.write_all(0, holder.encode().ljust(256))
 
     def close(self) -> None:
-        # A child that is between fork and exec shares the lock, and would keep it a moment.
-        if self._descriptor >= 0:
-            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+        # The directory closes with its last reference, so no call can meet a reused descriptor.
+        directory, self._directory = self._directory, None
+        if directory is not None and directory._descriptor >= 0:
+            del self._held[self._place]
+            # A child that is between fork and exec shares the lock, and would keep it a moment.
+            fcntl.flock(directory._descriptor, fcntl.LOCK_UN)
         self.drop()
 
 
@@ -100,63 +113,16 @@ def _drop_inherited_files() -> None:
 
 os.register_at_fork(after_in_child=_drop_inherited_files)
 
-_Job = tuple[Callable[[], Any], asyncio.Future[Any]]
-
-
-class _Threads(Workers):
-    """Unlike ThreadPoolExecutor's, these still take work while `atexit` closes a store."""
-
-    def __init__(self, name: str, count: int) -> None:
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._unstarted = [
-            threading.Thread(target=_serve, args=(self._jobs,), name=f"qim-{name}", daemon=True)
-            for _ in range(count)
-        ]
-        self._stop = weakref.finalize(self, self._jobs.put, None)
-        self._stop.atexit = False
-
-    def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
-        if self._unstarted:
-            self._unstarted.pop().start()
-        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._jobs.put((job, future))
-        return future
-
-    def stop(self) -> None:
-        self._stop()
-
-
-def _serve(jobs: "queue.SimpleQueue[_Job | None]") -> None:
-    while _serve_one(jobs.get()):
-        pass
-    jobs.put(None)  # for the next thread
-
-
-def _serve_one(item: _Job | None) -> bool:
-    if item is None:
-        return False
-    job, future = item
-    try:
-        result, error = job(), None
-    except Exception as raised:
-        result, error = None, raised
-    with suppress(RuntimeError):  # the loop has closed
-        future.get_loop().call_soon_threadsafe(_answer, future, result, error)
-    return True
-
-
-def _answer(future: asyncio.Future[Any], result: object, error: Exception | None) -> None:
-    if future.done():
-        return
-    if error is None:
-        future.set_result(result)
-    else:
-        future.set_exception(error)
-
 
 class OsDisk(Disk):
+    """A locked directory is reached by its descriptor. If it is moved, and another store takes
+    its name, nothing is written into that one."""
+
+    def __init__(self) -> None:
+        self._locked: dict[str, OsFile] = {}
+
     def workers(self, name: str, count: int) -> Workers:
-        return _Threads(name, count)
+        return Threads(name, count)
 
     def resolve(self, path: str) -> str:
         return os.path.realpath(os.path.expanduser(path))
@@ -165,28 +131,38 @@ class OsDisk(Disk):
         os.makedirs(path, exist_ok=True)
 
     def list_dir(self, path: str) -> list[str]:
-        return os.listdir(path)
+        with closing(self._open_directory(path)) as directory:
+            return os.listdir(directory._descriptor)
 
     def sync_dir(self, path: str) -> None:
-        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            _sync(descriptor, os.fsync)
-        finally:
-            os.close(descriptor)
+        with closing(self._open_directory(path)) as directory:
+            _sync(directory._descriptor, os.fsync)
 
     def lock(self, path: str, holder: str) -> File:
-        lock = _Lock(path, os.O_RDWR | os.O_CREAT)
-        lock.take(holder)
-        return lock
+        return _Lock(path, holder, self._locked)
 
     def create(self, path: str) -> File:
-        return OsFile(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC)
+        name, directory = self._locate(path)
+        return OsFile(name, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, directory)
 
     def open(self, path: str) -> File:
-        return OsFile(path, os.O_RDONLY)
+        name, directory = self._locate(path)
+        return OsFile(name, os.O_RDONLY, directory)
 
     def rename(self, source: str, target: str) -> None:
-        os.replace(source, target)
+        (old, old_directory), (new, new_directory) = self._locate(source), self._locate(target)
+        descriptors = _descriptor_of(old_directory), _descriptor_of(new_directory)
+        os.replace(old, new, src_dir_fd=descriptors[0], dst_dir_fd=descriptors[1])
 
     def remove(self, path: str) -> None:
-        os.unlink(path)
+        name, directory = self._locate(path)
+        os.unlink(name, dir_fd=_descriptor_of(directory))
+
+    def _locate(self, path: str) -> tuple[str, OsFile | None]:
+        place, name = os.path.split(path)
+        directory = self._locked.get(place)
+        return (path if directory is None else name), directory
+
+    def _open_directory(self, path: str) -> OsFile:
+        locked = self._locked.get(path)
+        return OsFile(path if locked is None else ".", os.O_RDONLY | os.O_DIRECTORY, locked)

@@ -67,6 +67,15 @@ def mostly_dead(runs: Runs, thresholds: Sequence[int], share: float) -> slice | 
     return None
 
 
+def mostly_hidden(runs: Runs) -> slice | None:
+    """All of a tree, once its newer runs are known to have replaced half of it."""
+    free = [run for run in runs if run is not None]
+    if not 1 < len(free) == len(runs) <= _MAX_INPUTS:
+        return None
+    hidden = sum(run.hidden_bytes for run in free[:-1])
+    return slice(None) if hidden >= GARBAGE_WHEN_BUSY * sum(run.size for run in free) else None
+
+
 def everything(runs: Runs) -> slice | None:
     """All of a tree, once its newer runs could be replacing a good share of it."""
     free = [run for run in runs if run is not None]

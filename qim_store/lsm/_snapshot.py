@@ -5,14 +5,16 @@ manifest has moved on. So whatever can be read whole from one manifest is a stat
 was really in, and holds all that was acknowledged before the manifest was read.
 """
 
+import errno
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from qim_store._model.constants import MIB
 from qim_store._model.errors import ConfigError, CorruptEntry, Unavailable
 from qim_store._native import ffi, lib
 from qim_store.lsm import _manifest, _recovery
-from qim_store.lsm._directory import MANIFEST, Directory, run_name
+from qim_store.lsm._directory import MANIFEST, Directory, run_name, wal_name
 from qim_store.lsm._manifest import Manifest
 from qim_store.lsm._version import Memtable, Run
 
@@ -54,7 +56,8 @@ class Snapshot:
         offset, held, whole = 0, b"", ffi.new("size_t *")
         while offset < run.info.size:
             end = offset + len(held)
-            more = run.file.read(end, min(_CHUNK_BYTES, run.info.size - end))
+            with self._reading(run.name):
+                more = run.file.read(end, min(_CHUNK_BYTES, run.info.size - end))
             held += more
             status = lib.qim_run_verify(run.handle, offset, held, len(held), whole)
             if status == lib.QIM_NO_MEMORY:
@@ -79,14 +82,25 @@ class Snapshot:
         directory, manifest = self.directory, self.manifest
         for info in (info for tree in manifest.trees for info in tree):
             try:
-                file = directory.open(run_name(info.number))
-                self.runs.append(Run(directory, manifest.salt, info, file))
+                with self._reading(name := run_name(info.number)):
+                    self.runs.append(Run(directory, manifest.salt, info, directory.open(name)))
             except CorruptEntry as error:
                 self.damage.append(error)
         try:
-            self.unflushed = _recovery.replay(directory, manifest, directory.numbered_files())
+            with self._reading(f"{wal_name(manifest.wal)}, or a later log,"):
+                self.unflushed = _recovery.replay(directory, manifest, directory.numbered_files())
         except CorruptEntry as error:
             self.damage.append(error)
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        """A bad sector is damage. A lack of permission or of descriptors is not."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            raise self.directory.damaged(name, f"can't be read ({error.strerror})") from error
 
 
 def _read_manifest(directory: Directory) -> Manifest:

@@ -11,7 +11,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from qim_store._model.constants import KIB, MAILBOX_MAX_ENTRIES_LIMIT
-from qim_store._model.errors import ConfigError, Conflict, CorruptEntry, Unavailable
+from qim_store._model.errors import (
+    ConfigError,
+    Conflict,
+    CorruptEntry,
+    InvalidArgument,
+    Unavailable,
+)
 from qim_store._native import lib
 from qim_store.contracts import StoreUrl
 from qim_store.lsm import _manifest
@@ -90,19 +96,24 @@ def whole_snapshot(directory: Directory) -> Snapshot:
 def copy(
     snapshot: Snapshot, target: Directory, progress: Progress, *, overwrite: bool = False
 ) -> None:
-    """Write the snapshot as a closed store. Its manifest comes last, so half a copy never opens."""
+    """Write the snapshot as a closed store. Until that is whole, the target can't be opened."""
     if target.path == snapshot.directory.path:
-        raise Conflict(f"{target.path} can't be copied onto itself")
+        raise InvalidArgument(f"{target.path} can't be copied onto itself")
     with _translated(target):
         target.make()
-        _refuse_a_store(target, overwrite)  # before the lock, whose file would be a change
+        _check_target(target, overwrite)  # before the lock, whose file would be a change
         with closing(target.lock()):
-            if old := _refuse_a_store(target, overwrite):
+            if _check_target(target, overwrite):
                 for run in snapshot.runs:  # never give up a store for a damaged copy
                     for _ in snapshot.chunks(run):
                         pass
-                _clear(target, old)
+            target.sync_ancestors()  # or a crash could lose the whole directory
+            # With no manifest at all, what a failure leaves could pass for a new, empty store.
+            _manifest.stage(target, None)
+            _manifest.publish(target)
             try:
+                for name in target.numbered_files():
+                    target.disk.remove(target.path_of(name))
                 _write(snapshot, target, progress)
             except BaseException:
                 for name in target.numbered_files():
@@ -111,19 +122,19 @@ def copy(
             _manifest.publish(target)
 
 
-def _refuse_a_store(target: Directory, overwrite: bool) -> list[str]:
-    """The names of a store's files in the target, the manifest first."""
-    names = [MANIFEST] * (MANIFEST in target.disk.list_dir(target.path))
-    names += target.numbered_files()
-    if names and not overwrite:
+def _check_target(target: Directory, overwrite: bool) -> bool:
+    """Whether it holds a store that will be lost."""
+    manifest = target.read(MANIFEST)
+    if manifest == _manifest.encode(None) or not target.holds_a_store():
+        return False
+    if manifest is not None and not manifest.startswith(_manifest.MAGIC):
+        raise ConfigError(
+            f"{target.path_of(MANIFEST)} is not a qim-store manifest; choose a new place or, if "
+            "it is a damaged one, remove it"
+        )
+    if not overwrite:
         raise Conflict(f"{target.path} already holds a store, or part of one; choose a new place")
-    return names
-
-
-def _clear(target: Directory, names: list[str]) -> None:
-    for name in names:
-        target.disk.remove(target.path_of(name))
-    target.sync()  # or a crash could leave old and new files under the old manifest
+    return True
 
 
 def _write(snapshot: Snapshot, target: Directory, progress: Progress) -> None:
@@ -136,19 +147,21 @@ def _write(snapshot: Snapshot, target: Directory, progress: Progress) -> None:
                 offset += counted(chunk)
             file.sync()  # or a crash could keep the manifest, and lose what it lists
     manifest = snapshot.manifest
-    trees = [list(runs) for runs in manifest.trees]
+    trees, trimmed = [list(runs) for runs in manifest.trees], manifest.trimmed_entries
     # This doesn't know the store's retention, so it drops nothing.
     rules = MergeRules(manifest.salt, 4 * KIB, MAILBOX_MAX_ENTRIES_LIMIT, array("Q", [0]), True)
     for tree in Tree:
-        merge = Merge(target, tree, manifest.next_file + tree, rules, snapshot.unflushed)
+        number, hidden_bytes = manifest.next_file + tree, snapshot.unflushed.hidden_bytes(tree)
+        merge = Merge(target, tree, number, rules, snapshot.unflushed, hidden_bytes)
         while not merge.step():
             pass
+        trimmed += merge.trimmed_entries
         if merge.run is not None:
             merge.run.file.close()
             trees[tree].insert(0, merge.run.info)
-    target.sync_ancestors()  # or a crash could lose the whole directory
     next_file = manifest.next_file + len(Tree)
-    _manifest.stage(target, replace(manifest, trees=trees, wal=0, next_file=next_file))
+    closed = replace(manifest, trees=trees, wal=0, next_file=next_file, trimmed_entries=trimmed)
+    _manifest.stage(target, closed)
 
 
 def _counter(snapshot: Snapshot, progress: Progress) -> Callable[[bytes], int]:

@@ -34,9 +34,11 @@ class Memtable:
         self.handle = owned(lib.qim_memtable_new(), lib.qim_memtable_free)
         self.size = 0  # in memory, or in the log if that is more
         self.logged_bytes = 0
-        self.hidden_bytes = [0] * len(Tree)
         self.wal = 0
         self.next_wal = 0  # set once its last group is durable, and it may be flushed
+
+    def hidden_bytes(self, tree: Tree) -> int:
+        return int(lib.qim_memtable_hidden_bytes(self.handle, tree))
 
     def apply(self, group: int, ops: bytes | memoryview) -> bool:
         """False if the operations are malformed, in which case none was applied."""

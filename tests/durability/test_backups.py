@@ -164,11 +164,6 @@ def test_an_interrupted_restore_can_be_run_again():
         assert _restore(backup, left).new == copying.new, step
 
 
-@pytest.mark.xfail(
-    raises=CopyFailure,
-    strict=True,
-    reason="once the old files are gone, and until a new one lands, it opens as a new store",
-)
 def test_an_interrupted_restore_never_leaves_an_empty_store():
     copying = _restore(closed_store(opens=1).files, closed_store().files)
     for index, (step, image) in enumerate(copying.steps):

@@ -4,15 +4,21 @@ import os
 import re
 import subprocess
 import sys
+from array import array
 from pathlib import Path
+from random import Random
 
 import pytest
 
+from qim_store import CursorExpired, Delivery, MailboxRangeQuery, open_mailbox_store
 from qim_store.contracts import Store
 from qim_store.lsm import _engine, _reader
 from tests.durability import torture
 from tests.durability.crash import PHASES, CrashFailure, Explorer
+from tests.durability.disk import SimDisk
+from tests.durability.media import power_cut
 from tests.durability.setups import Setup
+from tests.durability.simulation import simulate
 
 # For each seed, every how many points are checked. The busiest stores have thousands.
 STRIDES = {0: 1, 1: 1, 2: 3, 3: 3, 5: 3, 7: 3, 10: 3, 11: 2}
@@ -104,3 +110,34 @@ def test_a_missing_barrier_between_directories_is_caught(monkeypatch):
     monkeypatch.setattr(Store, "hand_over", no_wait)
     with pytest.raises(CrashFailure):
         Explorer(3).explore()
+
+
+def test_a_cut_during_a_trim_leaves_the_entries_or_says_that_they_are_gone():
+    disk, images = SimDisk(), []
+
+    async def trim():
+        async with open_mailbox_store(Setup(memtable_size=1_024).url()) as store:
+            fence, seqs = await store.claim_shard(0), []
+            for at in range(12):
+                sent = Delivery(at.to_bytes(16), bytes(32), at, 0, array("Q", [1]), bytes(200))
+                seqs += (await store.apply_dispatches(fence, [sent])).mailbox_seqs
+            disk.hook = lambda operation, path: images.append((disk.image(), bool(trimmed)))
+            trimmed = []
+            trimmed.append(await store.truncate_before(0, 1, seqs[8]))
+            await store.backend.engine.tidy()
+        return seqs
+
+    async def read():
+        async with open_mailbox_store(Setup().url()) as store:
+            try:
+                page = await store.range_scan(MailboxRangeQuery(0, 1, 0))
+            except CursorExpired as error:
+                page = await store.range_scan(MailboxRangeQuery(0, 1, error.resume_seq))
+                return "trimmed", [entry.mailbox_seq for entry in page.entries]
+            return "whole", [entry.mailbox_seq for entry in page.entries]
+
+    seqs, _ = simulate(disk, trim())
+    assert {acknowledged for _, acknowledged in images} == {False, True}
+    for number, (image, acknowledged) in enumerate(images):
+        found, _ = simulate(SimDisk(power_cut(image, Random(number))), read())
+        assert found == ("trimmed", seqs[8:]) or (not acknowledged and found == ("whole", seqs))

@@ -1,6 +1,7 @@
 """backup(), and the commands that check, measure, back up and restore a store."""
 
 import asyncio
+import errno
 import json
 import os
 import shutil
@@ -9,8 +10,17 @@ import pytest
 
 import qim_store
 from qim_servers.cli import main
-from qim_store import ConfigError, Conflict, CursorRebased, InvalidArgument, Outgoing, direct, group
-from qim_store.lsm._os_disk import OsFile
+from qim_store import (
+    ConfigError,
+    Conflict,
+    CorruptEntry,
+    CursorRebased,
+    InvalidArgument,
+    Outgoing,
+    direct,
+    group,
+)
+from qim_store.lsm._os_disk import OsDisk, OsFile
 from tests.lsm.support import TINY, engine_of, in_a_loop, python, texts, until, url_of
 from tests.lsm.test_processes import SEND_FOR_EVER
 
@@ -103,10 +113,9 @@ async def test_a_backup_stops_no_writer_and_survives_merges(tmp_path, stall):
 def test_backup_refuses_what_it_cannot_do(tmp_path, store):
     before = contents(store)
     with qim_store.open_blocking(url_of(tmp_path / "live")) as im:
-        for taken in (store, tmp_path / "live"):
-            with pytest.raises(Conflict):
-                im.backup(taken)
-        for bad in (None, b"bytes", "", "lsm://./copy"):
+        with pytest.raises(Conflict):
+            im.backup(store)
+        for bad in (tmp_path / "live", None, b"bytes", "", "lsm://./copy"):
             with pytest.raises(InvalidArgument):
                 im.backup(bad)
     assert contents(store) == before
@@ -119,14 +128,74 @@ def test_backup_refuses_what_it_cannot_do(tmp_path, store):
     assert not (tmp_path / "copy").exists()
 
 
-def test_a_backup_that_fails_leaves_nothing_and_can_be_repeated(tmp_path, store, qim, monkeypatch):
-    def no_space(_):
-        raise OSError(28, "No space left on device")
+def test_a_backup_that_fails_never_opens_and_can_be_repeated(tmp_path, store, qim, monkeypatch):
+    def no_space_for_runs(file, offset, data, write=OsFile.write):
+        if len(data) > 256:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(file, offset, data)
 
     with monkeypatch.context() as patch:
-        patch.setattr(OsFile, "sync", no_space)
+        patch.setattr(OsFile, "write", no_space_for_runs)
         status, _, errors = qim("backup", store, tmp_path / "copy")
-    assert (status, "No space left" in errors, contents(tmp_path / "copy")) == (2, True, {})
+    assert (status, "No space left" in errors) == (2, True)
+    assert list(contents(tmp_path / "copy")) == ["MANIFEST"]
+    with pytest.raises(CorruptEntry, match="did not finish"):
+        history(tmp_path / "copy")
+    assert qim("backup", store, tmp_path / "copy")[0] == 0
+
+
+@in_a_loop
+async def test_a_cancelled_backup_can_be_repeated_at_once(tmp_path, store, stall):
+    async with qim_store.open(url_of(store)) as im:
+        copying = stall("create", OsDisk, lambda _, path: path.endswith(".run"))
+        backup = asyncio.create_task(im.backup(tmp_path / "copy"))
+        await until(lambda: copying.reached)
+        backup.cancel()
+        asyncio.get_running_loop().call_later(0.05, copying.release)
+        await asyncio.wait([backup])
+        await im.backup(tmp_path / "copy")
+    assert len(await asyncio.to_thread(history, tmp_path / "copy")) == 100
+
+
+def test_a_copy_spares_what_only_has_a_stores_names(tmp_path, store, qim):
+    (foreign := tmp_path / "foreign").mkdir()
+    (foreign / "MANIFEST").write_text("include *.txt")
+    assert qim("restore", store, foreign, "--force")[0] == 2
+    (linked := tmp_path / "linked").mkdir()
+    (linked / "MANIFEST.next").symlink_to(foreign / "MANIFEST")
+    assert qim("backup", store, linked)[0] == 2
+    assert contents(foreign) == {"MANIFEST": b"include *.txt"}
+
+
+def test_a_store_that_is_moved_while_open_leaves_its_successor_alone(tmp_path, store, qim):
+    qim("backup", store, tmp_path / "backup")
+    with qim_store.open_blocking(url_of(store)) as im:
+        store.rename(tmp_path / "aside")
+        assert qim("restore", tmp_path / "backup", store)[0] == 0
+        im.send(1, direct(1, 2), "after the move")
+    assert (len(history(store)), len(history(tmp_path / "aside"))) == (100, 101)
+
+
+def test_check_names_a_file_with_a_bad_sector(store, qim, monkeypatch):
+    victim = max(store.glob("*.run"))
+
+    def read(file, offset, length, read=OsFile.read):
+        if offset == 0 and os.fstat(file._descriptor).st_ino == victim.stat().st_ino:
+            raise OSError(errno.EIO, "Input/output error")
+        return read(file, offset, length)
+
+    monkeypatch.setattr(OsFile, "read", read)
+    status, output, _ = qim("check", store)
+    assert (status, output.split()[0]) == (1, str(victim))
+
+
+def test_an_ancestor_that_cannot_be_synced_is_no_obstacle(tmp_path, store, qim, monkeypatch):
+    def sync_dir(disk, path, sync_dir=OsDisk.sync_dir):
+        if path == "/":
+            raise OSError(errno.EINVAL, "Invalid argument")
+        sync_dir(disk, path)
+
+    monkeypatch.setattr(OsDisk, "sync_dir", sync_dir)
     assert qim("backup", store, tmp_path / "copy")[0] == 0
 
 

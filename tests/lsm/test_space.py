@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import shutil
 from array import array
 from datetime import timedelta
 
@@ -9,6 +10,7 @@ import pytest
 
 import qim_store
 from qim_store import CursorExpired, Delivery, MailboxRangeQuery, Outgoing, direct
+from qim_store.lsm import _keys
 from qim_store.lsm._version import Tree
 from qim_store.testing.harness import Clock
 from tests.lsm.support import disk_bytes, engine_of, in_a_loop, texts, until, url_of
@@ -141,6 +143,46 @@ async def test_overwritten_bodies_leave_the_files(tmp_path, size):
         await until(lambda: not any(on_disk(tmp_path, secret) for secret in secrets[:10]))
         history = await im.history(2, direct(1, 2))
         assert [m.body for m in history.messages] == [b""] * 5 + [b"short"] * 5 + bodies[10:]
+
+
+@pytest.mark.parametrize("how", ["crash", "backup"])
+@in_a_loop
+async def test_recalled_bodies_leave_a_copy_too(tmp_path, how):
+    bodies = [noise(5_000) for _ in range(200)]
+    async with qim_store.open(url_of(tmp_path / "store")) as im:
+        await im.send_many([Outgoing(1, direct(1, 2), body) for body in bodies])
+        await engine_of(im).tidy()
+        await im.recall(1, direct(1, 2), 1)
+        if how == "crash":
+            shutil.copytree(tmp_path / "store", tmp_path / "copy")
+        else:
+            await im.backup(tmp_path / "copy")
+    async with qim_store.open(url_of(tmp_path / "copy")) as im:
+        await engine_of(im).tidy()
+    found = [on_disk(tmp_path / "copy", body[100:116]) for body in bodies[:2]]
+    assert found == [False, True]
+
+
+@in_a_loop
+async def test_a_busy_store_drops_a_run_that_was_mostly_recalled(tmp_path):
+    async with qim_store.open(url_of(tmp_path)) as im:
+        await im.send_many([Outgoing(1, direct(1, 2), noise(5_000)) for _ in range(100)])
+        await engine_of(im).flush()
+        await asyncio.gather(*(im.recall(1, direct(1, 2), seq) for seq in range(1, 61)))
+        await engine_of(im).flush()
+        (run,) = engine_of(im).catalog.version.trees[Tree.MESSAGES]
+        assert run.info.size < 50 * 5_000
+
+
+@in_a_loop
+async def test_an_expired_row_still_hides_an_older_one(tmp_path):
+    clock, key = Clock(), _keys.MESSAGE + b"key"
+    async with qim_store.open_message_store(url_of(tmp_path), clock=clock) as store:
+        engine = engine_of(store)
+        for value, expires_ms in (b"for ever", 0), (b"brief", int(clock() * 1_000) - 1):
+            engine.write(_keys.put(Tree.MESSAGES, [(key, value, expires_ms)]))
+            await engine.flush()
+        assert await engine.reader.get(Tree.MESSAGES, [key]) == [None]
 
 
 @in_a_loop

@@ -11,7 +11,7 @@ from qim_servers.cli.mailboxes import read_messages
 from qim_servers.cli.replay.audit import Audit
 from qim_servers.cli.replay.plan import Plan
 
-MAILBOX_MAX_ENTRIES = 10_000_000  # the highest cap that `open` takes
+MAILBOX_MAX_ENTRIES = 2_000_000  # the highest cap that `open` takes
 
 _BATCH_MESSAGES = 1_000
 

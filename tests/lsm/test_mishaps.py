@@ -1,0 +1,70 @@
+"""What an operator or a starved machine can do to an open store."""
+
+import asyncio
+import os
+import shutil
+import threading
+
+import pytest
+
+import qim_store
+from qim_store import CorruptEntry, Outgoing, StoreLocked, Unavailable, direct
+from qim_store.lsm import _catalog
+from tests.lsm.support import engine_of, in_a_loop, texts, url_of
+
+CHAT = direct(1, 2)
+
+
+def test_removing_the_lock_file_lets_nobody_in(tmp_path):
+    with qim_store.open_blocking(url_of(tmp_path)):
+        (tmp_path / "LOCK").unlink()
+        with pytest.raises(StoreLocked):
+            qim_store.open_blocking(url_of(tmp_path))
+
+
+@in_a_loop
+async def test_a_run_cut_short_under_a_reader_is_an_error(tmp_path):
+    async with qim_store.open(url_of(tmp_path, "cache_size=1KiB")) as im:
+        await im.send_many([Outgoing(1, CHAT, os.urandom(100)) for _ in range(500)])
+        await im.settle()
+        await engine_of(im).flush()
+        for run in tmp_path.glob("*.run"):
+            os.truncate(run, 10)
+        with pytest.raises(CorruptEntry, match=r"\.run"):
+            await im.history(1, CHAT)
+
+
+@in_a_loop
+async def test_running_out_of_memory_after_a_manifest_removes_no_run(tmp_path, monkeypatch):
+    async with qim_store.open(url_of(tmp_path / "store")) as im:
+        await im.send(1, CHAT, "kept")
+        catalog, version = engine_of(im).catalog, _catalog.Version
+        before = catalog.manifest
+
+        def starved(*arguments):
+            if catalog.manifest is not before:
+                raise MemoryError
+            return version(*arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(_catalog, "Version", starved)
+            with pytest.raises(Unavailable):
+                await engine_of(im).flush()
+        shutil.copytree(tmp_path / "store", tmp_path / "killed")
+    async with qim_store.open(url_of(tmp_path / "killed")) as im:
+        assert await texts(im, 2) == ["kept"]
+
+
+@in_a_loop
+async def test_a_thread_that_fails_to_start_is_tried_again(tmp_path, monkeypatch, cold_disk):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    async with qim_store.open(url_of(tmp_path)) as im:
+        await im.send(1, CHAT, "m")
+        await engine_of(im).flush()
+        with monkeypatch.context() as patch:
+            patch.setattr(threading.Thread, "start", refuse)
+            with pytest.raises(Unavailable):
+                await asyncio.wait_for(im.history(1, CHAT), 60)
+        assert len((await im.history(1, CHAT)).messages) == 1
