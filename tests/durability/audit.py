@@ -83,7 +83,10 @@ class Audit:
             assert not lost, f"user {user} never got {lost}"
         for event in page.events:
             if (message := event.message) is not None:
-                known = chats[event.conversation_id].messages[message.conversation_seq]
+                chat = chats[event.conversation_id]
+                known = chat.messages[message.conversation_seq]
+                if chat.shared and user not in chat.members and known.state is MessageState.EDITED:
+                    known = known._replace(body=b"")  # a former member sees no new text
                 _same(f"user {user}'s event", [view_of(message)], [known.view(now_s)])
         await self._cursor(user, kept, len(gone))
 
