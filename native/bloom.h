@@ -1,10 +1,10 @@
-/* Bloom filters of about 1% error, each key's bits within one 64-byte line. */
+/* Bloom filters with each key's bits within one 64-byte line. */
 #ifndef QIM_BLOOM_H
 #define QIM_BLOOM_H
 
 #include "bytes.h"
 
-enum { BLOOM_LINE_BYTES = 64, BLOOM_BITS_PER_KEY = 10, BLOOM_PROBES = 6 };
+enum { BLOOM_LINE_BYTES = 64, BLOOM_PROBES = 6 };
 
 static inline size_t bloom_line(size_t filter_len, uint64_t hash) {
     return (size_t)((hash >> 32) * (filter_len / BLOOM_LINE_BYTES) >> 32) * BLOOM_LINE_BYTES;
@@ -12,10 +12,10 @@ static inline size_t bloom_line(size_t filter_len, uint64_t hash) {
 
 static inline uint64_t bloom_bits(uint64_t hash) { return hash * 0xD6E8FEB86659FD93u >> 10; }
 
-/* `hashes` is an array of uint64_t. */
-static inline void bloom_build(buffer *filter, slice hashes) {
+/* `hashes` is an array of uint64_t. 10 bits a key err once in 100, and 24 once in 4,000. */
+static inline void bloom_build(buffer *filter, slice hashes, size_t bits_per_key) {
     size_t count = hashes.len / 8, line_bits = 8 * BLOOM_LINE_BYTES;
-    size_t len = (count * BLOOM_BITS_PER_KEY / line_bits + 1) * BLOOM_LINE_BYTES;
+    size_t len = (count * bits_per_key / line_bits + 1) * BLOOM_LINE_BYTES;
     filter->len = 0;
     if (!buffer_reserve(filter, len)) return;
     memset(filter->data, 0, filter->len = len);

@@ -26,7 +26,7 @@ static void end_partition(builder *run) {
     if (!run->index.raw.len) return;
     uint64_t offset = run->place.offset;
     size_t len = emit(run, FRAME_INDEX, &run->index.raw);
-    bloom_build(&run->scratch, buffer_slice(&run->hashes));
+    bloom_build(&run->scratch, buffer_slice(&run->hashes), run->filter_bits);
     run->hashes.len = 0;
     name_child(run, &run->top, offset, len, emit(run, FRAME_FILTER, &run->scratch));
 }

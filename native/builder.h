@@ -9,7 +9,7 @@
 
 typedef struct {
     frame_place place; /* of the next frame */
-    size_t block_size;
+    size_t block_size, filter_bits;
     buffer out; /* the caller empties it */
     row_writer data, index, top;
     buffer hashes, scratch;

@@ -51,8 +51,8 @@ typedef struct qim_run qim_run;
 typedef struct qim_merge qim_merge;
 
 /* Memtables. Each write carries the number of its group commit, and a reader sees only the groups
- * up to the one that it names. Groups count from 1. Malformed operations change nothing, but after
- * QIM_NO_MEMORY the memtable holds part of the group. */
+ * up to the one that it names. Groups count from 1, and applying to group 0 only checks. Malformed
+ * operations change nothing, but after QIM_NO_MEMORY the memtable holds part of the group. */
 qim_memtable *qim_memtable_new(void);
 void qim_memtable_free(qim_memtable *table);
 /* Returns the bytes that the memtable now takes, or an error. */

@@ -4,7 +4,7 @@
 
 #include "sort.h"
 
-enum { PREFETCH_AHEAD = 8 };
+enum { PREFETCH_AHEAD = 16, WARM_DEPTH = 128 };
 
 /* Links and arrivals are numbered from 1, so that 0 can mean none. */
 struct inbox_slot {
@@ -61,6 +61,11 @@ size_t inbox_bytes(const inbox *box) {
     return 2 * box->user_count * sizeof(inbox_slot) + box->arrivals.len + box->links.len;
 }
 
+void inbox_expect(const inbox *box, uint64_t tenant, slice users) {
+    for (size_t i = 0; box->slots && i < users.len / 8 && i < PREFETCH_AHEAD; i++)
+        __builtin_prefetch(&box->slots[home_of(box, tenant, packed_get(users.at, i))], 1);
+}
+
 bool inbox_add(inbox *box, arrival added, uint64_t tenant, slice users) {
     size_t count = users.len / 8;
     if (box->links.len / sizeof(link) + count >= UINT32_MAX ||
@@ -103,6 +108,21 @@ void inbox_read(const inbox *box, const inbox_slot *slot, uint64_t group, uint64
         if (found->is_floor) postings_raise_floor(list, found->seq);
         else if (found->seq > after) postings_add(list, found->seq);
         else if (!box->disordered) break;
+    }
+}
+
+void inbox_warm(const inbox *box, const void *const *slots, size_t count) {
+    uint32_t at[INBOX_WARM_SLOTS];
+    for (size_t i = 0; i < count; i++) at[i] = ((const inbox_slot *)slots[i])->newest_link;
+    for (int depth = 0; count && depth < WARM_DEPTH; depth++) {
+        size_t going = 0;
+        for (size_t i = 0; i < count; i++) {
+            const link *next = link_at(box, at[i]);
+            __builtin_prefetch(arrival_at(box, next->arrival));
+            at[going] = next->older;
+            going += next->older != 0;
+        }
+        count = going;
     }
 }
 

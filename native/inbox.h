@@ -23,6 +23,8 @@ typedef struct {
 
 void inbox_free(inbox *box);
 size_t inbox_bytes(const inbox *box);
+/* Starts loading what `inbox_add` will touch first. */
+void inbox_expect(const inbox *box, uint64_t tenant, slice users);
 bool inbox_add(inbox *box, arrival added, uint64_t tenant, slice users);
 const inbox_slot *inbox_find(const inbox *box, uint64_t tenant, uint64_t user);
 /* Adds the slot's floor, and its sequences above `after`, from the groups through `group`. */
@@ -30,6 +32,9 @@ void inbox_read(const inbox *box, const inbox_slot *slot, uint64_t group, uint64
                 postings *list);
 /* Every user's slot in key order, in an array for the caller to free. NULL if memory ran out. */
 const void **inbox_sorted(const inbox *box);
+/* Brings these slots' chains into the cache. Walked side by side, their misses overlap. */
+enum { INBOX_WARM_SLOTS = 32 };
+void inbox_warm(const inbox *box, const void *const *slots, size_t count);
 slice inbox_key(const inbox *box, const inbox_slot *slot, uint8_t *key);
 
 #endif

@@ -5,7 +5,8 @@
 #include "msgpack.h"
 
 enum { PROGRESS_FORMAT = 1 };
-enum { DRY_RUN = 0 }; /* as a group number: check the operations, and store nothing */
+/* As a group number: check the operations and prefetch for them, but store nothing. */
+enum { DRY_RUN = 0 };
 
 qim_memtable *qim_memtable_new(void) {
     qim_memtable *table = calloc(1, sizeof *table);
@@ -68,7 +69,9 @@ delivery unpack_delivery(reader *in) {
 static int put_row(rowtable *tree, const row *added, uint64_t group) {
     if (!added->key.len || added->key.len > KEY_MAX_BYTES || added->value.len > VALUE_MAX_BYTES)
         return QIM_MALFORMED;
-    return group == DRY_RUN || rowtable_put(tree, added, group) ? QIM_OK : QIM_NO_MEMORY;
+    if (group != DRY_RUN) return rowtable_put(tree, added, group) ? QIM_OK : QIM_NO_MEMORY;
+    rowtable_expect(tree, hash_bytes(added->key));
+    return QIM_OK;
 }
 
 static int put(qim_memtable *table, uint64_t group, reader *in) {
@@ -109,6 +112,7 @@ static int add_entries(qim_memtable *table, arrival added, uint64_t tenant, slic
     uint8_t key[PAYLOAD_KEY_BYTES];
     row stored = {payload_key(key, added.shard, added.seq), payload, added.seq, false};
     int status = put_row(&table->trees[QIM_PAYLOADS], &stored, added.group);
+    if (added.group == DRY_RUN) inbox_expect(&table->postings, tenant, users);
     if (status || added.group == DRY_RUN) return status;
     return inbox_add(&table->postings, added, tenant, users) ? QIM_OK : QIM_NO_MEMORY;
 }
@@ -194,7 +198,7 @@ static int apply_all(qim_memtable *table, uint64_t group, slice ops) {
 
 int64_t qim_memtable_apply(qim_memtable *table, uint64_t group, const uint8_t *ops, size_t len) {
     int status = apply_all(table, DRY_RUN, (slice){ops, len});
-    if (!status) status = apply_all(table, group, (slice){ops, len});
+    if (!status && group != DRY_RUN) status = apply_all(table, group, (slice){ops, len});
     if (status) return status;
     size_t bytes = inbox_bytes(&table->postings);
     for (int tree = 0; tree < QIM_TREE_COUNT; tree++) bytes += table->trees[tree].bytes;

@@ -23,6 +23,9 @@ qim_merge *qim_merge_new(const qim_merge_settings *settings) {
     merge->settings = *settings;
     merge->run.place = (frame_place){settings->salt, settings->file_number, 0};
     merge->run.block_size = settings->block_size;
+    /* Every write looks for a new key in these two, and a filter's mistake costs it a read. */
+    bool probed = settings->tree == QIM_PROGRESS || settings->tree == QIM_CLAIMS;
+    merge->run.filter_bits = probed ? 24 : 10;
     merge->sample_gap = 16;
     return merge;
 }

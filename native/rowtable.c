@@ -90,9 +90,21 @@ static void find_before(const rowtable *table, slice key, row_node **before) {
     }
 }
 
+/* Most keys end in a counter, so the node before is often that of the last count, if any. */
+static row_node *guess_before(const rowtable *table, slice key) {
+    uint8_t space[KEY_MAX_BYTES];
+    memcpy(space, key.at, key.len);
+    if (!space[key.len - 1]--) return NULL;
+    slice earlier = {space, key.len};
+    row_node *found = probe(table, earlier, hash_bytes(earlier))->node;
+    bool adjacent = found && (!found->next[0] || slice_compare(node_key(found->next[0]), key) > 0);
+    return adjacent ? found : NULL;
+}
+
 static void link_in(rowtable *table, row_node *node) {
     row_node *before[SKIP_LEVELS];
-    find_before(table, node_key(node), before);
+    if (node->height > 1 || !(before[0] = guess_before(table, node_key(node))))
+        find_before(table, node_key(node), before);
     for (int level = 0; level < node->height; level++) {
         row_node **link = before[level] ? &before[level]->next[level] : &table->first[level];
         node->next[level] = *link;

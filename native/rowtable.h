@@ -44,6 +44,13 @@ const void **rowtable_sorted(const rowtable *table);
 /* False if the node has no version in the groups through `group`. */
 bool node_read(const row_node *node, uint64_t group, row *found);
 
+/* These two start loading what a put or a find, and a read, will touch. */
+static inline void rowtable_expect(const rowtable *table, uint64_t hash) {
+    if (table->slots) __builtin_prefetch(&table->slots[hash & (table->slot_count - 1)]);
+}
+
+static inline void node_expect(const row_node *node) { __builtin_prefetch(node->newest); }
+
 static inline slice node_key(const row_node *node) {
     return (slice){(const uint8_t *)(node->next + node->height), node->key_len};
 }

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+enum { NODES_AHEAD = 8 };
+
 int source_from_memtable(source *from, const qim_memtable *table, int tree) {
     *from = (source){.spent = true, .table = table, .tree = tree};
     from->item_count = qim_memtable_keys(table, tree);
@@ -29,8 +31,20 @@ int source_feed(source *from, slice data) {
     return input->failed ? QIM_NO_MEMORY : QIM_OK;
 }
 
+/* In key order the items lie all over memory, so each would be a wait. */
+static void look_ahead(const source *from) {
+    size_t left = from->item_count - from->next_item;
+    const void *const *items = from->items + from->next_item;
+    if (from->tree != QIM_POSTINGS) {
+        if (left > 2 * NODES_AHEAD) __builtin_prefetch(items[2 * NODES_AHEAD]);
+        if (left > NODES_AHEAD) node_expect(items[NODES_AHEAD]);
+    } else if (from->next_item % INBOX_WARM_SLOTS == 0)
+        inbox_warm(&from->table->postings, items, left < INBOX_WARM_SLOTS ? left : INBOX_WARM_SLOTS);
+}
+
 static void advance_in_memtable(source *from) {
     while (from->next_item < from->item_count) {
+        look_ahead(from);
         const void *item = from->items[from->next_item++];
         if (from->tree == QIM_POSTINGS) {
             from->current.key = inbox_key(&from->table->postings, item, from->key);

@@ -81,14 +81,15 @@ class Core:
             raise StoreClosed("this store was closed; open it again")
         for backend in self._backends:
             backend.check_open()
-        self._check_loop()
+        if asyncio.get_running_loop() is not self._loop:
+            raise _wrong_loop()
 
     async def close(self) -> None:
         if os.getpid() != self._pid:
             return  # the stores are the parent's
         if self._closing is None:
-            if not self._loop.is_closed():
-                self._check_loop()
+            if not self._loop.is_closed() and asyncio.get_running_loop() is not self._loop:
+                raise _wrong_loop()
             self._closing = asyncio.create_task(self._close())
         await asyncio.shield(self._closing)  # a cancelled caller must not leave the lock held
 
@@ -100,9 +101,9 @@ class Core:
             if not self._loop.is_closed():  # else its tasks are gone, and the rest is released
                 raise
 
-    def _check_loop(self) -> None:
-        if asyncio.get_running_loop() is not self._loop:
-            raise ConfigError(
-                "this handle belongs to the event loop that opened it; use open_blocking() "
-                "to share one across threads or loops"
-            )
+
+def _wrong_loop() -> ConfigError:
+    return ConfigError(
+        "this handle belongs to the event loop that opened it; use open_blocking() "
+        "to share one across threads or loops"
+    )

@@ -82,7 +82,8 @@ class Messenger:
         retention: timedelta | None = None,
     ) -> SendAck:
         """Store a message. Once this returns, every present member will get it, once."""
-        self._core.check_usable()
+        core = self._core
+        core.check_usable()
         message = Outgoing(
             sender,
             conversation,
@@ -95,8 +96,15 @@ class Messenger:
             counts_as_unread=counts_as_unread,
             retention=retention,
         )
-        command = self._prepare(message)
-        return self._ack(message, command, await self._commit(command, command.size))
+        key = core.new_client_message_id() if client_message_id is None else client_message_id
+        command = prepare_send(self._tenant, message, key)
+        try:
+            (outcome,) = await core.pipeline.commands.submit((command,), command.size)
+        except OutcomeUnknown as error:  # closing cut the batch short
+            outcome = in_doubt(command, error)
+        if isinstance(outcome, QimError):
+            raise outcome
+        return self._ack(message, command, outcome)
 
     async def send_many(self, messages: Iterable[Outgoing]) -> list[SendAck | QimError]:
         """Answers in input order, and keeps that order within a conversation. Not atomic."""
@@ -312,13 +320,13 @@ class Messenger:
         return outcome
 
     def _ack(self, message: Outgoing, command: Send, outcome: Outcome) -> SendAck:
-        sent = cast(Sent, outcome)
+        assert isinstance(outcome, Sent)
         return SendAck(
-            MessageId(sent.message_id.hex()),
+            MessageId(outcome.message_id.hex()),
             ConversationId(message.conversation),
-            sent.seq,
+            outcome.seq,
             command.client_message_id,
-            sent.duplicate,
+            outcome.duplicate,
             self._core.durability,
         )
 

@@ -10,7 +10,7 @@ from blake3 import blake3
 from msgspec import Struct
 
 from qim_store._model import checks, ids
-from qim_store._model.constants import MENTIONS_MAX
+from qim_store._model.constants import BODY_MAX_BYTES, ID_LIMIT, MENTIONS_MAX, NAME_MAX_BYTES
 from qim_store._model.errors import OutcomeUnknown
 from qim_store._model.records import KeyType
 from qim_store._model.results import ClientMessageId
@@ -18,6 +18,7 @@ from qim_store._model.users import USER_BYTES
 
 _KEY_SCOPE = struct.Struct(">QQ")
 _SYSTEM_SENDER = (1 << 64) - 1  # above every user id
+_STR, _BYTES = KeyType.STR, KeyType.BYTES
 
 
 class _Addressed(Struct, frozen=True):
@@ -54,10 +55,7 @@ class Send(Struct, gc=False):
     metadata: bytes | None
     counts_as_unread: bool
     retention_ms: int
-
-    @property
-    def size(self) -> int:
-        return len(self.body) + len(self.metadata or b"") + USER_BYTES * len(self.mentions)
+    size: int  # of the parts that can be large
 
 
 class Revise(Struct):
@@ -98,40 +96,57 @@ def in_doubt(command: Command, cause: Exception) -> OutcomeUnknown:
 
 
 def prepare_send(tenant: int, message: Outgoing, client_message_id: object) -> Send:
-    sender = message.sender
-    if sender is not None:
+    """The usual forms of an argument are let through inline, since calls are most of the cost."""
+    sender, conversation, given = message.sender, message.conversation, message.body
+    if not (type(sender) is int and 0 <= sender < ID_LIMIT) and sender is not None:
         checks.identifier("sender", sender)
-    conversation = ids.conversation_key(tenant, message.conversation)
-    body = checks.body(message.body)
-    if isinstance(client_message_id, str):
-        key, key_type = checks.utf8("client_message_id", client_message_id), KeyType.STR
-    elif isinstance(client_message_id, bytes):
-        key, key_type = bytes(client_message_id), KeyType.BYTES
-    elif isinstance(client_message_id, UUID):
-        # As text, so that a retry whose key went through JSON is still the same key.
-        key, key_type = str(client_message_id).encode(), KeyType.UUID
+    to_key = ids.parse_conversation if type(conversation) is str else ids.conversation_key
+    conversation_key = to_key(tenant, conversation)
+    if type(given) is str and len(given) <= BODY_MAX_BYTES and given.isascii():
+        body, is_text = given.encode(), True
     else:
-        raise checks.wrong_type("client_message_id", "a str, bytes or UUID", client_message_id)
-    checks.short_bytes("client_message_id", key)
-    kind, mentions = message.type, message.mentions
+        body, is_text = checks.body(given), isinstance(given, str)
+    if type(client_message_id) is bytes:
+        key, key_type = client_message_id, _BYTES
+    elif type(client_message_id) is str and client_message_id.isascii():
+        key, key_type = client_message_id.encode(), _STR
+    else:
+        key, key_type = _client_key(client_message_id)
+    if not 0 < len(key) <= NAME_MAX_BYTES:
+        checks.short_bytes("client_message_id", key)
+    kind, mentions, counts = message.type, message.mentions, message.counts_as_unread
     reply_to, metadata, retention = message.reply_to, message.metadata, message.retention
+    mentions = () if type(mentions) is tuple and not mentions else _mentions(mentions)
+    stored_metadata = None if metadata is None else checks.metadata(metadata)
     return Send(
-        conversation,
+        conversation_key,
         sender,
         body,
-        isinstance(message.body, str),
+        is_text,
         blake3(body).digest(16),
-        client_message_id,
+        client_message_id,  # type: ignore[arg-type]  # _client_key has refused any other type
         key,
         key_type,
         _KEY_SCOPE.pack(tenant, _SYSTEM_SENDER if sender is None else sender) + key,
         "text" if kind == "text" else checks.label("type", kind).decode(),
-        () if type(mentions) is tuple and not mentions else _mentions(mentions),
+        mentions,
         None if reply_to is None else checks.sequence("reply_to (a conversation_seq)", reply_to),
-        None if metadata is None else checks.metadata(metadata),
-        checks.flag("counts_as_unread", message.counts_as_unread),
+        stored_metadata,
+        counts is True or checks.flag("counts_as_unread", counts),
         0 if retention is None else checks.duration_ms("retention", retention),
+        len(body) + len(stored_metadata or b"") + USER_BYTES * len(mentions),
     )
+
+
+def _client_key(client_message_id: object) -> tuple[bytes, KeyType]:
+    if isinstance(client_message_id, str):
+        return checks.utf8("client_message_id", client_message_id), KeyType.STR
+    if isinstance(client_message_id, bytes):
+        return bytes(client_message_id), KeyType.BYTES
+    if isinstance(client_message_id, UUID):
+        # As text, so that a retry whose key went through JSON is still the same key.
+        return str(client_message_id).encode(), KeyType.UUID
+    raise checks.wrong_type("client_message_id", "a str, bytes or UUID", client_message_id)
 
 
 def _mentions(users: object) -> tuple[int, ...]:

@@ -7,14 +7,14 @@ from msgspec.structs import replace
 
 from qim_store._model import ids, routing, users
 from qim_store._model.constants import MEMBERSHIP_BROADCAST_MAX
-from qim_store._model.records import CommitEvent, GroupDispatch, Kind, encode
+from qim_store._model.records import MEMBERSHIP, READ, CommitEvent, GroupDispatch, encode
 
 
 def audience(event: CommitEvent, members: bytes) -> bytes:
     """Who gets the event. `members` is the group at `event.audience_version`, if it has one."""
-    if event.kind is Kind.MEMBERSHIP:
+    if event.kind is MEMBERSHIP:
         return users.union(members, event.changed or b"")
-    if event.kind is Kind.READ and event.actor is not None:
+    if event.kind is READ and event.actor is not None:
         return users.pack(event.actor)
     return members if event.audience_version else ids.packed_participants(event.conversation)
 
@@ -23,24 +23,24 @@ def dispatches(
     events: Sequence[tuple[CommitEvent, bytes, bytes]], shards: int, fencing_epoch: int
 ) -> dict[int, list[bytes]]:
     """From (event, its encoding, its audience), the encoded dispatches by shard, in order."""
-    event_ids, targets, parts = [], [], []
+    parts = []
     for event, payload, recipients in events:
         if event.changed and users.count(event.changed) > MEMBERSHIP_BROADCAST_MAX:
             payload = encode(replace(event, changed=None))  # an entry has no room for the list
         tenant = ids.tenant_of(event.conversation)
-        # A direct chat enters its users' lists with its first message.
-        projected = event.joined or event.version == 1 or event.kind is Kind.READ
-        for shard, packed in routing.split_by_shard(tenant, recipients, shards):
-            event_ids.append(event.event_id)
-            targets.append(shard)
-            parts.append((tenant, packed, payload, projected))
-    by_shard: dict[int, list[bytes]] = {shard: [] for shard in targets}
-    names = routing.dispatch_ids(event_ids, targets)
-    for name, shard, (tenant, packed, payload, projected) in zip(
-        names, targets, parts, strict=True
-    ):
+        if shards > 1:
+            split = routing.split_by_shard(tenant, recipients, shards)
+            parts += [(event, shard, tenant, packed, payload) for shard, packed in split]
+        elif recipients:
+            parts.append((event, 0, tenant, recipients, payload))
+    targets = [part[1] for part in parts]
+    names = routing.dispatch_ids([part[0].event_id for part in parts], targets)
+    by_shard: dict[int, list[bytes]] = {shard: [] for shard in set(targets)}
+    for name, (event, shard, tenant, packed, payload) in zip(names, parts, strict=True):
         # A payload ends where its MessagePack array does, so the join is unambiguous.
         digest = blake3(payload + packed).digest()
+        # A direct chat enters its users' lists with its first message.
+        projected = event.joined or event.version == 1 or event.kind is READ
         dispatch = GroupDispatch(
             name, digest, shard, fencing_epoch, tenant, packed, payload, projected
         )

@@ -9,6 +9,7 @@ import re
 import reprlib
 import struct
 from collections.abc import Collection
+from functools import lru_cache
 from typing import NewType
 
 from qim_store._model import checks
@@ -20,6 +21,7 @@ MessageId = NewType("MessageId", str)
 
 _KEY = struct.Struct(">QQQ")
 _GROUP = 0x81 << 56
+_KEYS_CACHED = 16_384
 _NUMBER = "(0|[1-9][0-9]{0,18})"
 _match_id = re.compile(f"d_{_NUMBER}_{_NUMBER}|g_{_NUMBER}").fullmatch
 
@@ -42,6 +44,12 @@ def conversation_key(tenant: int, conversation: object) -> bytes:
     if not isinstance(conversation, str):
         expected = "the result of qim_store.direct() or qim_store.group()"
         raise checks.wrong_type("conversation", expected, conversation)
+    return parse_conversation(tenant, conversation)
+
+
+@lru_cache(maxsize=_KEYS_CACHED)
+def parse_conversation(tenant: int, conversation: str) -> bytes:
+    """`conversation_key`, for arguments whose types were checked."""
     if match := _match_id(conversation):
         first, second, number = match.groups()
         if number is None:
@@ -70,7 +78,8 @@ def conversation_id(key: bytes) -> ConversationId:
 
 
 def tenant_of(key: bytes) -> int:
-    return int.from_bytes(key[:8])
+    tenant: int = _KEY.unpack(key)[0]
+    return tenant
 
 
 def is_group(key: bytes) -> bool:

@@ -163,16 +163,34 @@ def check_deliveries(deliveries: Sequence[Delivery]) -> None:
     if not isinstance(deliveries, list | tuple):
         raise checks.wrong_type("deliveries", "a list", deliveries)
     previous = -1
-    for delivery in deliveries:
-        if type(delivery) is not Delivery:
-            raise checks.wrong_type("each delivery", "a qim_store.Delivery", delivery)
-        _check_identity(delivery.dispatch_id, delivery.digest, delivery.log_offset)
-        _check_content(delivery.tenant_id, delivery.recipients, delivery.payload)
-        if delivery.log_offset <= previous:
-            raise InvalidArgument(
-                f"log_offset {delivery.log_offset} follows {previous}; pass deliveries in log order"
-            )
-        previous = delivery.log_offset
+    for d in deliveries:
+        # The checks of `_check_delivery`, which cost three times as much made through calls.
+        if not (
+            type(d) is Delivery
+            and type(d.dispatch_id) is type(d.digest) is type(d.payload) is bytes
+            and type(d.log_offset) is type(d.tenant_id) is int
+            and type(d.recipients) is array
+            and d.recipients.typecode == "Q"
+            and len(d.dispatch_id) == 16
+            and len(d.digest) == 32
+            and len(d.payload) <= MAILBOX_EVENT_GROUP_MAX_BYTES
+            and previous < d.log_offset <= LOG_OFFSET_MAX
+            and 0 <= d.tenant_id < ID_LIMIT
+        ):
+            _check_delivery(d, previous)
+        previous = d.log_offset
+
+
+def _check_delivery(delivery: Delivery, previous_offset: int) -> None:
+    if type(delivery) is not Delivery:
+        raise checks.wrong_type("each delivery", "a qim_store.Delivery", delivery)
+    _check_identity(delivery.dispatch_id, delivery.digest, delivery.log_offset)
+    _check_content(delivery.tenant_id, delivery.recipients, delivery.payload)
+    if delivery.log_offset <= previous_offset:
+        raise InvalidArgument(
+            f"log_offset {delivery.log_offset} follows {previous_offset}; "
+            "pass deliveries in log order"
+        )
 
 
 def check_dispatch_id(dispatch_id: object) -> None:

@@ -4,7 +4,7 @@ Nothing here is final until the store accepts the Commit. If another writer got 
 caller loads the state again and plans afresh.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 
 from blake3 import blake3
 from msgspec import Struct
@@ -16,6 +16,7 @@ from qim_store._model.commit import Commit
 from qim_store._model.constants import GROUP_MAX_MEMBERS, MEMBERSHIP_BROADCAST_MAX
 from qim_store._model.errors import Conflict, NotFound, PayloadTooLarge, PermissionDenied, QimError
 from qim_store._model.records import (
+    MESSAGE,
     Claim,
     CommitEvent,
     Head,
@@ -52,9 +53,9 @@ class Planner:
         self._claims = claims
 
     def sends(
-        self, conversation: bytes, head: Head | None, sends: Sequence[Send], members: Container[int]
+        self, conversation: bytes, head: Head | None, sends: Sequence[Send], members: bytes
     ) -> Plan:
-        """`members` holds at least those of the senders who are members now."""
+        """`members` is packed, and holds at least those of the senders who are members now."""
         missing = head is None and ids.is_group(conversation)
         head = head or visibility.NO_HEAD
         now_ms, audience = self._now_ms, head.membership_version
@@ -72,14 +73,16 @@ class Planner:
             if missing:
                 outcomes.append(visibility.no_such_group(conversation))
                 continue
-            if send.sender is not None and send.sender not in members:
+            if send.sender is not None and not users.contains(members, send.sender):
                 outcomes.append(visibility.not_a_member(send.sender, conversation))
                 continue
             message_id = self._next_id() if held is None else held.message_id
-            version, seq, activity = version + 1, seq + 1, max(activity, message_id)
+            version, seq = version + 1, seq + 1
+            if message_id > activity:
+                activity = message_id
             message = _new_message(send, seq, message_id, now_ms, audience)
             messages.append(message)
-            events.append(_message_event(Kind.MESSAGE, message_id, version, message, audience))
+            events.append(_message_event(MESSAGE, message_id, version, message, audience))
             claims[send.claim_key] = self._claims[send.claim_key] = Claim(
                 conversation, send.fingerprint, message_id, seq, self._claims_expire_ms
             )
@@ -211,7 +214,7 @@ def _message_event(
         audience_version,
         message.created_ms if message.expires_ms else 0,
         message.expires_ms,
-        message_id=None if kind is Kind.MESSAGE else message.message_id,
+        None if kind is MESSAGE else message.message_id,
     )
 
 

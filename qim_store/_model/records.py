@@ -25,6 +25,10 @@ class Kind(IntEnum):
     READ = 4
 
 
+# For loops over events: looking a member up on its enum takes several times as long.
+MESSAGE, MEMBERSHIP, READ = Kind.MESSAGE, Kind.MEMBERSHIP, Kind.READ
+
+
 class State(IntEnum):
     NORMAL = 0
     RECALLED = 1

@@ -5,6 +5,7 @@ is h[8] << 8 | h[9], and the shard is the bucket's low bits. The lane comes from
 the bucket, so changing the shard count moves nobody to another lane.
 """
 
+import struct
 from collections.abc import Sequence
 from typing import Any, Final
 
@@ -16,6 +17,7 @@ from qim_store._model.users import USER_BYTES, as_bytes, count, unpack
 from qim_store._native import ffi, lib
 
 _ID_BYTES: Final = 16
+_ID: Final = struct.Struct(f"{_ID_BYTES}s")
 _BUCKET_SHIFT: Final = 8  # qim_route returns bucket << 8 | lane
 _LANE_MASK: Final = LANE_COUNT - 1
 _SHARD_COUNTS: Final = frozenset(1 << bits for bits in range(VIRTUAL_BUCKET_COUNT.bit_length()))
@@ -93,11 +95,9 @@ def dispatch_ids(event_ids: Sequence[bytes], shards: Sequence[int]) -> list[byte
         raise InvalidArgument(f"got {total} event ids but {len(shards)} shards")
     if not {_ID_BYTES}.issuperset(map(len, event_ids)):
         raise InvalidArgument(f"an event id must be {_ID_BYTES} bytes")
-    size = total * _ID_BYTES
-    out = ffi.new(_BYTE_ARRAY, size)
+    out = ffi.new(_BYTE_ARRAY, total * _ID_BYTES)
     lib.qim_dispatch_ids(b"".join(event_ids), list(shards), total, out)
-    ids = ffi.buffer(out)
-    return [ids[start : start + _ID_BYTES] for start in range(0, size, _ID_BYTES)]
+    return [name for (name,) in _ID.iter_unpack(ffi.buffer(out))]
 
 
 def _split_few(tenant: int, users: bytes, shift: int, mask: int) -> list[tuple[int, bytes]]:

@@ -74,7 +74,7 @@ def unpack(users: bytes) -> memoryview:
 
 def contains(users: bytes, user: int) -> bool:
     try:
-        return bool(lib.qim_users_contains(users, count(users), user))
+        return bool(lib.qim_users_contains(users, len(users) // USER_BYTES, user))
     except OverflowError:
         return False
 

@@ -12,8 +12,9 @@ They may so be published twice; the repeat has the same dispatch ids and is drop
 
 import asyncio
 import copy
-from collections import deque
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
 
 from qim_store._model import ids, users, visibility
 from qim_store._model.commands import ChangeMembers, Command, CreateGroup, Revise, Send, in_doubt
@@ -33,16 +34,14 @@ _RECOVERY_BATCHES_MAX = 64
 _Other = Revise | CreateGroup | ChangeMembers
 
 
-class _Turn:
+class _Turn(Struct, gc=False):
     """What one conversation does in a round: a run of sends, or one other command."""
 
-    __slots__ = ("conversation", "indexes", "other", "sends")
-
-    def __init__(self, conversation: bytes, other: _Other | None = None) -> None:
-        self.conversation = conversation
-        self.other = other
-        self.sends: list[Send] = []
-        self.indexes: list[int] = []
+    conversation: bytes
+    indexes: list[int]
+    sends: list[Send]
+    other: _Other | None = None
+    next: "_Turn | None" = None  # of the same conversation
 
 
 class Committer:
@@ -70,8 +69,8 @@ class Committer:
                 # While the outbox is down, refuse new work rather than pile up more behind it.
                 if self._may_have_backlog:
                     await self._recover()
-                for queues in _turns(commands):
-                    await self._run_rounds(queues, decided)
+                for turns in _first_turns(commands):
+                    await self._run_rounds(turns, decided)
             await self._messages.barrier()
         except QimError as error:
             self._may_have_backlog = True
@@ -94,18 +93,20 @@ class Committer:
                 return True
         return False
 
-    async def _run_rounds(self, queues: list[deque[_Turn]], decided: dict[int, Outcome]) -> None:
-        backoff, races = Backoff(0.001, 0.1), 0
-        while queues:
-            lost = await self._round([queue[0] for queue in queues], decided)
-            for queue in queues:
-                if queue[0].conversation not in lost:
-                    queue.popleft()
-            queues = [queue for queue in queues if queue]
+    async def _run_rounds(self, turns: list[_Turn], decided: dict[int, Outcome]) -> None:
+        backoff, races = None, 0
+        while turns:
+            lost = await self._round(turns, decided)
+            turns = [
+                following
+                for turn in turns
+                if (following := turn if turn.conversation in lost else turn.next) is not None
+            ]
             if lost:
                 races += 1
                 if races > _RACES_MAX:
                     raise Overloaded("other writers keep changing this conversation; try again")
+                backoff = backoff or Backoff(0.001, 0.1)
                 await backoff.pause()
 
     async def _round(self, turns: list[_Turn], decided: dict[int, Outcome]) -> set[bytes]:
@@ -118,27 +119,33 @@ class Committer:
         planner = Planner(now_ms, self._dedup_window_ms, next_id, claims)
 
         commits: list[Commit] = []
-        planned: list[tuple[_Turn, Sequence[Outcome]]] = []
+        indexes: list[int] = []
+        outcomes: list[Outcome] = []
         for turn, head, members in zip(turns, loaded.heads, senders, strict=True):
             if turn.other is None:
-                commit, outcomes = planner.sends(turn.conversation, head, turn.sends, members)
+                commit, answers = planner.sends(turn.conversation, head, turn.sends, members)
             else:
-                commit, outcomes = await self._plan(planner, turn.other, head)
+                commit, answers = await self._plan(planner, turn.other, head)
             if commit is not None:
                 commits.append(commit)
-            planned.append((turn, outcomes))
+            indexes += turn.indexes
+            outcomes += answers
 
+        planned = dict(zip(indexes, outcomes, strict=True))
         lost: set[bytes] = set()
         try:
             accepted = await self._messages.commit(commits, now_ms) if commits else []
-            lost = {c.conversation for c, ok in zip(commits, accepted, strict=True) if not ok}
+            if not all(accepted):
+                lost = {c.conversation for c, ok in zip(commits, accepted, strict=True) if not ok}
+                for index in (
+                    i for turn in turns if turn.conversation in lost for i in turn.indexes
+                ):
+                    del planned[index]
         except Unavailable:
-            planned = []  # nothing was written
+            planned = {}  # nothing was written
             raise
         finally:
-            for turn, outcomes in planned:
-                if turn.conversation not in lost:
-                    decided.update(zip(turn.indexes, outcomes, strict=True))
+            decided.update(planned)
 
         events = list(loaded.unpublished)
         for commit in commits:
@@ -161,30 +168,28 @@ class Committer:
 
     async def _member_senders(
         self, turns: Sequence[_Turn], heads: Sequence[Head | None]
-    ) -> list[Container[int]]:
-        """For each turn, those of its senders who may send. Never loads a whole roster."""
-        allowed: list[Container[int]] = []
-        unknown: list[tuple[bytes, int, set[int]]] = []
+    ) -> list[bytes]:
+        """For each turn, packed members, with all who send in it. Never loads a whole roster."""
+        allowed: list[bytes] = []
+        unknown: list[tuple[int, int]] = []
         for turn, head in zip(turns, heads, strict=True):
-            conversation = turn.conversation
-            if not ids.is_group(conversation):
-                allowed.append(ids.participants(conversation))
-                continue
-            members: set[int] = set()
+            if head is None or not head.membership_version:
+                is_group = ids.is_group(turn.conversation)
+                members = b"" if is_group else ids.packed_participants(turn.conversation)
+            elif (
+                roster := self._rosters.cached(turn.conversation, head.membership_version)
+            ) is None:
+                members, senders = b"", {send.sender for send in turn.sends}
+                unknown += [(len(allowed), s) for s in sorted(s for s in senders if s is not None)]
+            else:
+                members = roster
             allowed.append(members)
-            if head is not None:
-                senders = {send.sender for send in turn.sends if send.sender is not None}
-                roster = self._rosters.cached(conversation, head.membership_version)
-                if roster is None:
-                    unknown += [(conversation, sender, members) for sender in senders]
-                else:
-                    members.update(sender for sender in senders if users.contains(roster, sender))
         if unknown:
-            pairs = [(conversation, sender) for conversation, sender, _ in unknown]
+            pairs = [(turns[at].conversation, sender) for at, sender in unknown]
             found = await self._messages.transitions(pairs, latest=True)
-            for (_, sender, members), transitions in zip(unknown, found, strict=True):
+            for (at, sender), transitions in zip(unknown, found, strict=True):
                 if transitions and transitions[-1].joined:
-                    members.add(sender)
+                    allowed[at] += users.pack(sender)
         return allowed
 
     async def _plan(self, planner: Planner, command: _Other, head: Head | None) -> Plan:
@@ -206,28 +211,31 @@ class Committer:
             return None, [error]
 
 
-def _turns(commands: Sequence[Command]) -> Iterator[list[deque[_Turn]]]:
-    """Each conversation's turns. A key that two of them want starts a new lot: the first wins."""
-    queues: dict[bytes, deque[_Turn]] = {}
+def _first_turns(commands: Sequence[Command]) -> Iterator[list[_Turn]]:
+    """Each conversation's first. A key that two of them want starts a new lot: the first wins."""
+    first: list[_Turn] = []
+    last: dict[bytes, _Turn] = {}
     wanted: dict[bytes, bytes] = {}
     for index, command in enumerate(commands):
         conversation = command.conversation
-        if isinstance(command, Send) and (
-            wanted.setdefault(command.claim_key, conversation) != conversation
-        ):
-            yield list(queues.values())
-            queues, wanted = {}, {command.claim_key: conversation}
-        queue = queues.get(conversation)
-        if queue is None:
-            queue = queues[conversation] = deque()
+        previous = last.get(conversation)
         if not isinstance(command, Send):
-            queue.append(_Turn(conversation, command))
+            turn = _Turn(conversation, [index], [], command)
         else:
-            if not queue or queue[-1].other is not None:
-                queue.append(_Turn(conversation))
-            queue[-1].sends.append(command)
-        queue[-1].indexes.append(index)
-    yield list(queues.values())
+            if wanted.setdefault(command.claim_key, conversation) != conversation:
+                yield first
+                first, last, wanted, previous = [], {}, {command.claim_key: conversation}, None
+            if previous is not None and previous.other is None:
+                previous.indexes.append(index)
+                previous.sends.append(command)
+                continue
+            turn = _Turn(conversation, [index], [command])
+        last[conversation] = turn
+        if previous is None:
+            first.append(turn)
+        else:
+            previous.next = turn
+    yield first
 
 
 def _after_failure(

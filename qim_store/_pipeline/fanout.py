@@ -8,12 +8,13 @@ import asyncio
 
 from qim_store._model import dispatching, users
 from qim_store._model.constants import DEFAULT_FANOUT_BATCH_SIZE, MEMBERSHIP_BROADCAST_MAX, MIB
-from qim_store._model.records import EVENTS, CommitEvent, Kind
+from qim_store._model.records import EVENTS, MEMBERSHIP, CommitEvent
 from qim_store._pipeline.rosters import Rosters
 from qim_store._pipeline.signals import Pulse
 from qim_store.contracts import OUTBOX, CommitLog
 
 _STEP_MAX_BYTES = MIB // 2  # of recipients, before other tasks get a turn
+_BIG_GROUP_BYTES = MEMBERSHIP_BROADCAST_MAX * users.USER_BYTES
 
 
 class Fanout:
@@ -28,27 +29,26 @@ class Fanout:
         while True:
             batch = await self._log.read(OUTBOX, offset, DEFAULT_FANOUT_BATCH_SIZE)
             step: list[tuple[CommitEvent, bytes, bytes]] = []
-            size = 0
+            size, last = 0, batch.offsets[-1]
             events = EVENTS.many(batch.records)
             for event, record, at in zip(events, batch.records, batch.offsets, strict=True):
-                recipients = await self._audience(event)
+                members: bytes | None = b""
+                if event.kind is MEMBERSHIP:
+                    self._rosters.learn(event)
+                if event.audience_version:
+                    members = self._rosters.cached(event.conversation, event.audience_version)
+                if members is None:
+                    members = await self._rosters.at(event.conversation, event.audience_version)
+                if len(members) > _BIG_GROUP_BYTES:
+                    # Let the sender's acknowledgement go first, in a sync of its own.
+                    await self._log.barrier()
+                recipients = dispatching.audience(event, members)
                 step.append((event, record, recipients))
                 size += len(recipients)
-                if size >= _STEP_MAX_BYTES or at == batch.offsets[-1]:
+                if size >= _STEP_MAX_BYTES or at == last:
                     offset = at + 1
                     await self._dispatch(step, fencing_epoch, offset)
                     step, size = [], 0
-
-    async def _audience(self, event: CommitEvent) -> bytes:
-        if event.kind is Kind.MEMBERSHIP:
-            self._rosters.learn(event)
-        members = b""
-        if event.audience_version:
-            members = await self._rosters.at(event.conversation, event.audience_version)
-            if users.count(members) > MEMBERSHIP_BROADCAST_MAX:
-                # Let the sender's acknowledgement go first, in a sync of its own.
-                await self._log.barrier()
-        return dispatching.audience(event, members)
 
     async def _dispatch(
         self, step: list[tuple[CommitEvent, bytes, bytes]], fencing_epoch: int, offset: int

@@ -149,12 +149,13 @@ class MailboxMaterializer:
         patience: float | None = None,
     ) -> ApplyResult:
         fence = self._fence(shard)
-        if any(dispatch.target_shard != shard for dispatch in dispatches):
-            raise InvalidArgument(f"shard {shard}'s log holds a dispatch for another shard")
         deliveries = [
             Delivery(d.dispatch_id, d.digest, at, d.tenant_id, array("Q", d.recipients), d.payload)
             for at, d in zip(offsets, dispatches, strict=True)
+            if d.target_shard == shard
         ]
+        if len(deliveries) < len(dispatches):
+            raise InvalidArgument(f"shard {shard}'s log holds a dispatch for another shard")
         # A watermark must not outlive its log record, or a new record could reuse the offset.
         await self._log.hand_over(self._store)
         return await self._store.apply_dispatches(fence, deliveries, lanes=lanes, patience=patience)

@@ -18,9 +18,9 @@ class Rosters:
         self._bytes = 0
 
     def cached(self, conversation: bytes, version: int) -> bytes | None:
-        members = self._cache.get((conversation, version))
+        members = self._cache.get(key := (conversation, version))
         if members is not None:
-            self._cache.move_to_end((conversation, version))
+            self._cache.move_to_end(key)
         return members
 
     async def at(self, conversation: bytes, version: int) -> bytes:

@@ -7,9 +7,11 @@ A simulated disk stands in for it to cut power at any step. Methods raise OSErro
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+Done = Callable[[Any, Exception | None], None]
 
 
 class File(ABC):
@@ -53,11 +55,26 @@ class File(ABC):
 
 class Workers(ABC):
     @abstractmethod
-    def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
-        """Cancelling the future does not stop the job."""
+    def submit(self, job: Callable[[], Any], done: Done) -> None:
+        """`done` is called in a later turn of this event loop, with the result or the error."""
 
     @abstractmethod
     def stop(self) -> None: ...
+
+    def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
+        """Cancelling the future does not stop the job."""
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self.submit(job, partial(_answer, future))
+        return future
+
+
+def _answer(future: asyncio.Future[Any], result: object, error: Exception | None) -> None:
+    if future.done():
+        return
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)
 
 
 class Disk(ABC):

@@ -17,7 +17,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
-from qim_store._model.constants import MIB
+from qim_store._model.constants import KIB, MIB
 from qim_store._model.errors import (
     InvalidArgument,
     OutcomeUnknown,
@@ -43,6 +43,7 @@ logger = logging.getLogger("qim_store")
 
 _MAX_MEMTABLES = 3
 _GATHER_TURNS_MAX = 8
+_GATHER_ENOUGH_BYTES = 32 * KIB
 _GROUP_MAX_BYTES = 16 * MIB
 _SLOWDOWN_S = 0.001
 _TICK_S = 1.0
@@ -155,12 +156,19 @@ class Engine:
             await asyncio.sleep(_SLOWDOWN_S)
         self._check_writable()
 
-    def write(self, ops: bytes, on_durable: Callable[[], None] | None = None) -> None:
-        """Atomic, and durable after the next barrier. `on_durable` runs before that returns."""
+    def write(
+        self, ops: bytes, on_durable: Callable[[], None] | None = None, *, last: bool = False
+    ) -> None:
+        """Atomic, and durable after the next barrier. `on_durable` runs before that returns.
+
+        `last` says that the caller's next step is that barrier, so the sync may start at once.
+        """
         self._check_writable()
-        group = self._open
+        group, memtable = self._open, self._memtable
+        idle = not self._gathering and self._syncing is None
+        early = last and idle and len(ops) >= _GATHER_ENOUGH_BYTES
         try:
-            if not self._memtable.apply(group.number, ops):
+            if not (memtable.accepts(ops) if early else memtable.apply(group.number, ops)):
                 raise InvalidArgument("a key or a value is too large, or is not bytes")
         except MemoryError as error:
             self._fail(error)
@@ -169,7 +177,15 @@ class Engine:
         group.size += len(ops)
         if on_durable is not None:
             group.callbacks.append(on_durable)
-        self._commit_soon()
+        if early:
+            try:
+                self._commit()
+                memtable.apply(group.number, ops)  # while the disk works
+            except MemoryError as error:
+                self._fail(error)
+                raise self._doubt() from error
+        elif idle:
+            self._commit_soon()
 
     async def barrier(self) -> None:
         self.check_open()
@@ -218,11 +234,18 @@ class Engine:
             self._loop.call_soon(self._gather, -1, _GATHER_TURNS_MAX)
 
     def _gather(self, ops_seen: int, turns_left: int) -> None:
-        """Wait until a turn of the loop adds nothing: a send's stages then share one sync."""
-        if len(self._open.ops) != ops_seen and turns_left:
-            self._loop.call_soon(self._gather, len(self._open.ops), turns_left - 1)
-            return
-        self._gathering = False
+        """Wait until a turn of the loop adds nothing: a send's stages then share one sync.
+
+        A large group goes at once, since its later stages take longer than a sync.
+        """
+        group = self._open
+        if len(group.ops) != ops_seen and turns_left and group.size < _GATHER_ENOUGH_BYTES:
+            self._loop.call_soon(self._gather, len(group.ops), turns_left - 1)
+        else:
+            self._gathering = False
+            self._commit()
+
+    def _commit(self) -> None:
         if self._failure is not None or self._wal is None:
             return
         group, self._open = self._open, _Group(self._open.number + 1)
@@ -237,15 +260,24 @@ class Engine:
             self._filled_a_memtable |= full
         self._freeze_wanted = False
         self._room_may_have_come()
-        syncing = self._wal_thread.run(partial(self._wal.commit, group.ops, next_wal))
-        syncing.add_done_callback(partial(self._synced, group, frozen, next_wal))
+        self._wal_thread.submit(
+            partial(self._wal.commit, group.ops, next_wal),
+            partial(self._synced, group, frozen, next_wal),
+        )
 
     def _synced(
-        self, group: _Group, frozen: Memtable | None, next_wal: int, result: asyncio.Future[None]
+        self,
+        group: _Group,
+        frozen: Memtable | None,
+        next_wal: int,
+        _: None,
+        error: Exception | None,
     ) -> None:
         self._syncing = None
-        if isinstance(error := result.exception(), Exception):
+        if error is not None:
             self._fail(error)
+        # After running out of memory, the memtable may hold only part of the group.
+        if error is not None or isinstance(self._failure, MemoryError):
             self._answer(group, failed=True)
             return
         self.reader.durable_group = group.number
@@ -255,7 +287,9 @@ class Engine:
         if frozen is not None:
             frozen.next_wal = next_wal
             self.maintenance.poke()
-        if self._open.ops or self._freeze_wanted:
+        if self._open.size >= _GATHER_ENOUGH_BYTES:
+            self._commit()
+        elif self._open.ops or self._freeze_wanted:
             self._commit_soon()
 
     def _answer(self, group: _Group, *, failed: bool) -> None:
@@ -286,7 +320,8 @@ class Engine:
         )
 
     def _check_writable(self) -> None:
-        self.check_open()
+        if self._forks != _forks or self._closing is not None:
+            self.check_open()
         if self._failure is not None:
             raise self._refusal() from self._failure
 

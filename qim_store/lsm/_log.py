@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from qim_store._model import checks
@@ -18,6 +19,8 @@ from qim_store.lsm._version import Tree
 _ROW_MAX_BYTES = 256 * KIB
 _ROWS_PER_SCAN = 8
 _READ_MAX_BYTES = 2 * MIB
+_RECENT_BYTES = 4 * MIB
+_RECORD_OVERHEAD_BYTES = 256
 
 
 class _LogRow(Record, frozen=True):
@@ -57,11 +60,27 @@ class _Stream:
         return prefix, prefix + (offset + 1).to_bytes(8)
 
 
+class _RecentRows:
+    """The newest rows, by stream and first offset: consumers that keep up read no others."""
+
+    def __init__(self) -> None:
+        self.rows: OrderedDict[tuple[int, int], tuple[Sequence[bytes], int]] = OrderedDict()
+        self._bytes = 0
+
+    def add(self, stream: int, offset: int, records: Sequence[bytes], size: int) -> None:
+        size += _RECORD_OVERHEAD_BYTES * len(records)
+        self.rows[stream, offset] = tuple(records), size
+        self._bytes += size
+        while self._bytes > _RECENT_BYTES:
+            self._bytes -= self.rows.popitem(last=False)[1][1]
+
+
 class LsmLog(CommitLog):
     def __init__(self, backend: Backend, engine: Engine) -> None:
         super().__init__(backend)
         self._engine = engine
         self._streams = {number: _Stream(number) for number in range(OUTBOX, backend.shards)}
+        self._recent = _RecentRows()
         # These files may be a copy of an earlier state, so every open starts a new stretch.
         self._token = os.urandom(STRETCH_TOKEN_BYTES)
 
@@ -80,7 +99,7 @@ class LsmLog(CommitLog):
     async def append(self, records: Mapping[int, Sequence[bytes]]) -> None:
         await self._engine.admit()
         rows: list[_keys.Row] = []
-        grown = []
+        grown, recent = [], []
         for number, added in records.items():
             stream = self._stream(number)
             if not added:
@@ -91,11 +110,14 @@ class LsmLog(CommitLog):
                 rows.append((_keys.STRETCH + stream.name + end.to_bytes(8), encode(stretch), 0))
             for part in _parts(added):
                 value = encode(_LogRow(end, part))
+                recent.append((number, end, part, len(value)))
                 end += len(part)
                 rows.append((stream.name + end.to_bytes(8), value, end))
             grown.append((stream, end, stretch))
         if rows:
             self._engine.write(_keys.put(Tree.LOGS, rows))
+        for row in recent:
+            self._recent.add(*row)
         for stream, end, stretch in grown:
             stream.end, stream.stretch = end, stretch
             stream.grew.set()
@@ -114,6 +136,10 @@ class LsmLog(CommitLog):
                 if not records:
                     (await self.bounds(stream)).check(stream, at)
                 break
+            if (recent := self._recent.rows.get((stream, at))) is not None:
+                records += recent[0]
+                size += recent[1]
+                continue
             span = source.name + (at + 1).to_bytes(8), source.name + _keys.END
             (values,) = await self._engine.reader.scan(
                 Tree.LOGS, [span], _ROWS_PER_SCAN, latest=True
@@ -171,9 +197,7 @@ class LsmLog(CommitLog):
         return self._streams[number]
 
 
-def _parts(records: Sequence[bytes]) -> Iterator[Sequence[bytes]]:
+def _parts(records: Sequence[bytes]) -> list[Sequence[bytes]]:
     if len(records) == 1 or sum(map(len, records)) <= _ROW_MAX_BYTES:
-        yield records
-    else:
-        yield from _parts(records[: len(records) // 2])
-        yield from _parts(records[len(records) // 2 :])
+        return [records]
+    return _parts(records[: len(records) // 2]) + _parts(records[len(records) // 2 :])

@@ -22,9 +22,8 @@ from qim_store.lsm._version import Memtable, Run, Tree
 logger = logging.getLogger("qim_store")
 
 _MAX_MERGES = 4
-_OTHER_FILES = (
-    5 + _MAX_MERGES
-)  # the directory, its lock, two logs, the manifest, and merges' output
+# The directory, its lock, two logs, the manifest, and merges' output.
+_OTHER_FILES = 5 + _MAX_MERGES
 _CROWDED = 0.75
 
 
@@ -46,6 +45,7 @@ class Maintenance:
         self._flusher = flusher
         self._merger = merger
         self._max_runs = max_open_files - _OTHER_FILES
+        self._crowded_runs = _CROWDED * self._max_runs - len(Tree)
         self._on_fatal = on_fatal
         self._flushing: asyncio.Task[None] | None = None
         self._merging: set[asyncio.Task[None]] = set()
@@ -54,7 +54,7 @@ class Maintenance:
 
     @property
     def crowded(self) -> bool:
-        return len(self._catalog.version.runs) + len(Tree) > _CROWDED * self._max_runs
+        return len(self._catalog.version.runs) > self._crowded_runs
 
     def retry(self) -> None:
         self.error = None

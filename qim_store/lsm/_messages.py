@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import Sequence
 from itertools import islice
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from qim_store._model import ids, users, views
 from qim_store._model.records import CLAIMS, HEADS, MESSAGES, TRANSITIONS, encode
+from qim_store._model.visibility import NO_HEAD
 from qim_store._native import ffi, lib
 from qim_store.contracts import (
     Backend,
@@ -31,6 +33,12 @@ _MEMBER_ROWS_PER_STEP = 4_096
 _NO_LIMIT = 1 << 62
 
 
+class _Seen(NamedTuple):
+    writes: int  # how many there had been when the read began
+    heads: dict[bytes, Head | None]
+    claims: dict[bytes, Claim | None]
+
+
 class LsmMessageStore(MessageStore):
     def __init__(self, backend: Backend, engine: Engine) -> None:
         super().__init__(backend)
@@ -38,30 +46,48 @@ class LsmMessageStore(MessageStore):
         self._reader = engine.reader
         self._unpublished = Unpublished(engine)
         self._lock = asyncio.Lock()
+        self._writes = 0
+        self._last_seen = _Seen(0, {}, {})  # spares a commit from reading what its writer just did
 
     async def load_state(self) -> None:
         await self._unpublished.load()
 
     async def load(self, conversations: Sequence[bytes], claim_keys: Sequence[bytes]) -> Loaded:
+        seen = self._last_seen = await self._look_up(conversations, claim_keys)
+        events = []
+        if self._unpublished:
+            events = [event for event in self._unpublished if event.conversation in seen.heads]
+        heads = list(map(seen.heads.__getitem__, conversations))
+        return Loaded(heads, list(map(seen.claims.__getitem__, claim_keys)), events)
+
+    async def _look_up(self, conversations: Sequence[bytes], claim_keys: Sequence[bytes]) -> _Seen:
+        writes = self._writes
         heads = await self._heads(conversations, latest=True)
         keys = [_keys.CLAIM + key for key in claim_keys]
         claims = CLAIMS.optional(await self._reader.get(Tree.CLAIMS, keys, latest=True))
-        events = []
-        if self._unpublished:
-            wanted = set(conversations)
-            events = [event for event in self._unpublished if event.conversation in wanted]
-        return Loaded(heads, claims, events)
+        return _Seen(
+            writes,
+            dict(zip(conversations, heads, strict=True)),
+            dict(zip(claim_keys, claims, strict=True)),
+        )
 
     async def commit(self, commits: Sequence[Commit], now_ms: int) -> Sequence[bool]:
         await self._engine.admit()
         async with self._lock:
-            claim_keys = [key for commit in commits for key in commit.claims]
-            present = await self.load([commit.conversation for commit in commits], claim_keys)
-            held = {k: c for k, c in zip(claim_keys, present.claims, strict=True) if c is not None}
+            conversations = [commit.conversation for commit in commits]
+            keys = [key for commit in commits for key in commit.claims]
+            writes, heads, claims = self._last_seen
+            if (
+                writes != self._writes
+                or not all(map(heads.__contains__, conversations))
+                or not all(map(claims.__contains__, keys))
+            ):
+                _, heads, claims = await self._look_up(conversations, keys)
+            any_held = any(claims.values())
             accepted = [
-                (head.version if head else 0) == commit.previous_version
-                and not (held and _is_blocked(commit, held, now_ms))
-                for commit, head in zip(commits, present.heads, strict=True)
+                (heads[commit.conversation] or NO_HEAD).version == commit.previous_version
+                and not (any_held and _is_blocked(commit, claims, now_ms))
+                for commit in commits
             ]
             if valid := [commit for commit, ok in zip(commits, accepted, strict=True) if ok]:
                 await self._write(valid)
@@ -100,6 +126,7 @@ class LsmMessageStore(MessageStore):
         if revised:
             replaced = await self.get(revised, latest=True)
             ops.append(_keys.hide(Tree.MESSAGES, sum(old.body_size for old in replaced if old)))
+        self._writes += 1
         self._unpublished.write_with(b"".join(ops), events)
 
     async def confirm(self, events: Sequence[CommitEvent]) -> None:
@@ -167,7 +194,7 @@ class LsmMessageStore(MessageStore):
             await asyncio.sleep(0)
 
 
-def _is_blocked(commit: Commit, held: dict[bytes, Claim], now_ms: int) -> bool:
+def _is_blocked(commit: Commit, held: dict[bytes, Claim | None], now_ms: int) -> bool:
     return any(claim_blocks(held.get(key), claim, now_ms) for key, claim in commit.claims.items())
 
 

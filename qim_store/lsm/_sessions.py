@@ -24,6 +24,7 @@ class LsmSessionStore(SessionStore):
         super().__init__(backend)
         self._engine = engine
         self._lock = asyncio.Lock()
+        self._checkpoints: dict[int, int] = {}  # the latest, of the shards that have saved one
 
     async def update(
         self,
@@ -36,22 +37,29 @@ class LsmSessionStore(SessionStore):
         for conversation, user, seq in reads:
             key = _read_key(conversation, user)
             wanted[key] = max(seq, wanted.get(key, 0))
-        if checkpoint is not None:
-            wanted[_checkpoint_key(checkpoint[0])] = checkpoint[1]
         await self._engine.admit()
         async with self._lock:
-            stored = await self._numbers(list(wanted), latest=True)
+            stored = await self._numbers(list(wanted), latest=True) if wanted else ()
             rows: list[_keys.Row] = [
                 (key, number.to_bytes(8), 0)
                 for (key, number), before in zip(wanted.items(), stored, strict=True)
                 if number > before
             ]
+            if checkpoint is not None:
+                shard, offset = checkpoint
+                key = _checkpoint_key(shard)
+                if shard not in self._checkpoints:
+                    (self._checkpoints[shard],) = await self._numbers([key], latest=True)
+                if offset > self._checkpoints[shard]:
+                    rows.append((key, offset.to_bytes(8), 0))
             ops = [
                 _keys.put_each(Tree.MESSAGES, _keys.SESSION, users, conversation, b"")
                 for conversation, users in joins
             ]
             if rows or ops:
                 self._engine.write(b"".join(ops) + _keys.put(Tree.STATE, rows))
+            if checkpoint is not None:
+                self._checkpoints[shard] = max(offset, self._checkpoints[shard])
 
     async def checkpoint(self, shard: int) -> int:
         return (await self._numbers([_checkpoint_key(shard)]))[0]

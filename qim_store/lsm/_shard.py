@@ -43,7 +43,7 @@ class Shard:
             key = _keys.numbered(self._arrivals, state.arrived_ms)
             ops += _keys.put(Tree.LOGS, [(key, _ARRIVAL.pack(state.arrived_ms, seq), seq)])
             self.next_expiry_ms = min(self.next_expiry_ms, state.arrived_ms)
-        self._engine.write(ops, partial(self._show, state))
+        self._engine.write(ops, partial(self._show, state), last=True)
         self.latest = state
 
     def visible(self) -> tuple[list[int], int]:

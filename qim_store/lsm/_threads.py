@@ -9,9 +9,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from qim_store.lsm._disk import T, Workers
+from qim_store.lsm._disk import Done, Workers
 
-_Job = tuple[Callable[[], Any], asyncio.Future[Any]]
+_Job = tuple[Callable[[], Any], Done, asyncio.AbstractEventLoop]
 
 
 class Threads(Workers):
@@ -25,8 +25,8 @@ class Threads(Workers):
         self._stop = weakref.finalize(self, self._jobs.put, None)
         self._stop.atexit = False
 
-    def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
-        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+    def submit(self, job: Callable[[], Any], done: Done) -> None:
+        loop = asyncio.get_running_loop()
         if self._started < self._count:
             thread = threading.Thread(None, _serve, self._name, (self._jobs,), daemon=True)
             try:
@@ -34,10 +34,9 @@ class Threads(Workers):
                 self._started += 1
             except RuntimeError as error:
                 if not self._started:
-                    future.set_exception(OSError(errno.EAGAIN, str(error)))
-                    return future
-        self._jobs.put((job, future))
-        return future
+                    loop.call_soon(done, None, OSError(errno.EAGAIN, str(error)))
+                    return
+        self._jobs.put((job, done, loop))
 
     def stop(self) -> None:
         self._stop()
@@ -52,20 +51,11 @@ def _serve(jobs: "queue.SimpleQueue[_Job | None]") -> None:
 def _serve_one(item: _Job | None) -> bool:
     if item is None:
         return False
-    job, future = item
+    job, done, loop = item
     try:
         result, error = job(), None
     except Exception as raised:
         result, error = None, raised
     with suppress(RuntimeError):  # the loop has closed
-        future.get_loop().call_soon_threadsafe(_answer, future, result, error)
+        loop.call_soon_threadsafe(done, result, error)
     return True
-
-
-def _answer(future: asyncio.Future[Any], result: object, error: Exception | None) -> None:
-    if future.done():
-        return
-    if error is None:
-        future.set_result(result)
-    else:
-        future.set_exception(error)

@@ -62,6 +62,9 @@ class Unpublished:
             self._batches[batch.number], self._last = batch.events, batch.number
 
     def confirm(self, confirmed: Sequence[CommitEvent]) -> None:
+        if len(self._batches) == 1 and self._batches.get(self._last) == confirmed:
+            self._store({}, [])  # as nearly always
+            return
         versions: dict[bytes, int] = {}
         for event in confirmed:
             if event.version > versions.get(event.conversation, 0):
@@ -74,8 +77,10 @@ class Unpublished:
                 left[number] = rest
             if len(rest) < len(events):
                 changed.append(_Batch(number, rest))
-        if not changed:
-            return
+        if changed:
+            self._store(left, changed)
+
+    def _store(self, left: dict[int, Sequence[CommitEvent]], changed: list[_Batch]) -> None:
         floor = next(iter(left), self._last + 1) - 1
         ops = _keys.put(Tree.STATE, [(_keys.UNPUBLISHED_FLOOR, floor.to_bytes(8), 0)])
         if rows := [_row(batch) for batch in changed if batch.number > floor]:

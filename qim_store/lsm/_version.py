@@ -40,6 +40,13 @@ class Memtable:
     def hidden_bytes(self, tree: Tree) -> int:
         return int(lib.qim_memtable_hidden_bytes(self.handle, tree))
 
+    def accepts(self, ops: bytes) -> bool:
+        """What `apply` would answer."""
+        status = lib.qim_memtable_apply(self.handle, 0, ops, len(ops))
+        if status == lib.QIM_NO_MEMORY:
+            raise MemoryError
+        return bool(status >= 0)
+
     def apply(self, group: int, ops: bytes | memoryview) -> bool:
         """False if the operations are malformed, in which case none was applied."""
         data = ops if type(ops) is bytes else ffi.from_buffer(ops)

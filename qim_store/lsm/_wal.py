@@ -20,8 +20,9 @@ from qim_store.lsm._directory import Directory, wal_name
 _MAGIC = b"QWL\x01"
 _HEADER = struct.Struct("<4sIQQI")
 _COVERED = struct.Struct("<QQQQQ")
-_SMALL_FRAME_BYTES = 16 * KIB
-_ZERO_FILL_MAX_BYTES = 256 * KIB
+_SMALL_FRAME_BYTES = 128 * KIB
+_ZERO_FILL_FRAMES = 32
+_ZERO_FILL_MIN_BYTES = 256 * KIB
 
 
 def _header_checksum(salt: int, number: int, offset: int, length: int, next_wal: int) -> int:
@@ -78,7 +79,7 @@ class _Log:
         end = self._end + len(frame)
         if end > self._size and len(frame) < _SMALL_FRAME_BYTES and not next_wal:
             # A sync that changes the file's size also waits for the file system's journal.
-            frame += bytes(min(end, _ZERO_FILL_MAX_BYTES))
+            frame += bytes(min(end, max(_ZERO_FILL_MIN_BYTES, _ZERO_FILL_FRAMES * len(frame))))
         self.file.write_all(self._end, frame)
         self.file.sync()  # what every acknowledgement waits for
         self._size, self._end = max(self._size, self._end + len(frame)), end

@@ -69,16 +69,14 @@ class _Pool(Workers):
         self._slowness = scheduler.rng.choice((1, 1, 1, 10))  # so that work piles up behind some
         self._stopped = False
 
-    def run(self, job):
+    def submit(self, job, done):
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
-        future = loop.create_future()
         if not self._stopped:  # real threads that have stopped never answer either
-            self.jobs.append((job, future, task and task.get_coro().__name__))
+            self.jobs.append((job, done, task and task.get_coro().__name__))
             if delay := self._scheduler.rng.choice(_DELAYS_S):
                 loop.call_later(delay * self._slowness, self.serve_one)
             else:
                 loop.call_soon(self.serve_one)
-        return future
 
     def stop(self):
         self._stopped = True
@@ -87,7 +85,7 @@ class _Pool(Workers):
         if not self.jobs:
             return
         index = self._scheduler.rng.randrange(min(self._count, len(self.jobs)))
-        job, future, asker = self.jobs.pop(index)
+        job, done, asker = self.jobs.pop(index)
         self._scheduler.running.append((self, asker))
         try:
             result, error = job(), None
@@ -95,13 +93,4 @@ class _Pool(Workers):
             result, error = None, raised
         finally:
             self._scheduler.running.pop()
-        future.get_loop().call_soon(_answer, future, result, error)
-
-
-def _answer(future, result, error):
-    if future.done():
-        return
-    if error is None:
-        future.set_result(result)
-    else:
-        future.set_exception(error)
+        asyncio.get_running_loop().call_soon(done, result, error)
