@@ -4,24 +4,28 @@
 
 #include "sort.h"
 
-enum { PREFETCH_AHEAD = 16, WARM_DEPTH = 128 };
+enum { LINK_ARRIVALS = 3, PREFETCH_AHEAD = 16, WARM_DEPTH = 64 };
 
 /* Links and arrivals are numbered from 1, so that 0 can mean none. */
+typedef struct {
+    uint32_t arrivals[LINK_ARRIVALS]; /* newest first */
+    uint32_t older;
+} link;
+
+/* The newest link lies in the slot until it is full, so an entry touches one cache line. */
 struct inbox_slot {
     uint64_t tenant, user;
-    uint32_t newest_link, newest_arrival;
+    link newest;
 };
 
-typedef struct {
-    uint32_t arrival, older;
-} link;
+static bool is_used(const inbox_slot *slot) { return slot->newest.arrivals[0]; }
 
 static const arrival *arrival_at(const inbox *box, uint32_t number) {
     return (const arrival *)(const void *)box->arrivals.data + (number - 1);
 }
 
-static link *link_at(const inbox *box, uint32_t number) {
-    return (link *)(void *)box->links.data + (number - 1);
+static const link *older_link(const inbox *box, const link *from) {
+    return from->older ? (const link *)(const void *)box->links.data + (from->older - 1) : NULL;
 }
 
 static size_t home_of(const inbox *box, uint64_t tenant, uint64_t user) {
@@ -33,7 +37,7 @@ static size_t home_of(const inbox *box, uint64_t tenant, uint64_t user) {
 static inbox_slot *probe(const inbox *box, uint64_t tenant, uint64_t user) {
     for (size_t at = home_of(box, tenant, user);; at = (at + 1) & (box->slot_count - 1)) {
         inbox_slot *slot = &box->slots[at];
-        if (!slot->newest_link || (slot->user == user && slot->tenant == tenant)) return slot;
+        if (!is_used(slot) || (slot->user == user && slot->tenant == tenant)) return slot;
     }
 }
 
@@ -45,7 +49,7 @@ static bool grow(inbox *box) {
     box->slots = slots;
     box->slot_count = count;
     for (size_t i = 0; i < old_count; i++)
-        if (old[i].newest_link) *probe(box, old[i].tenant, old[i].user) = old[i];
+        if (is_used(&old[i])) *probe(box, old[i].tenant, old[i].user) = old[i];
     free(old);
     return true;
 }
@@ -85,49 +89,54 @@ bool inbox_add(inbox *box, arrival added, uint64_t tenant, slice users) {
                 &box->slots[home_of(box, tenant, packed_get(users.at, i + PREFETCH_AHEAD))], 1);
         uint64_t user = packed_get(users.at, i);
         inbox_slot *slot = probe(box, tenant, user);
-        if (slot->newest_arrival == number) continue; /* listed twice */
-        box->user_count += !slot->newest_link;
-        box->links.len += sizeof(link);
-        uint32_t linked = (uint32_t)(box->links.len / sizeof(link));
-        *link_at(box, linked) = (link){number, slot->newest_link};
-        *slot = (inbox_slot){tenant, user, linked, number};
+        link *newest = &slot->newest;
+        if (newest->arrivals[0] == number) continue; /* listed twice */
+        if (!is_used(slot)) {
+            *slot = (inbox_slot){tenant, user, {{0}, 0}};
+            box->user_count++;
+        } else if (newest->arrivals[LINK_ARRIVALS - 1]) {
+            memcpy(box->links.data + box->links.len, newest, sizeof *newest);
+            box->links.len += sizeof *newest;
+            *newest = (link){{0}, (uint32_t)(box->links.len / sizeof *newest)};
+        }
+        for (int at = LINK_ARRIVALS - 1; at; at--) newest->arrivals[at] = newest->arrivals[at - 1];
+        newest->arrivals[0] = number;
     }
     return true;
 }
 
 const inbox_slot *inbox_find(const inbox *box, uint64_t tenant, uint64_t user) {
     const inbox_slot *slot = box->user_count ? probe(box, tenant, user) : NULL;
-    return slot && slot->newest_link ? slot : NULL;
+    return slot && is_used(slot) ? slot : NULL;
 }
 
 void inbox_read(const inbox *box, const inbox_slot *slot, uint64_t group, uint64_t after,
                 postings *list) {
-    for (uint32_t at = slot->newest_link; at; at = link_at(box, at)->older) {
-        const arrival *found = arrival_at(box, link_at(box, at)->arrival);
-        if (found->group > group) continue;
-        if (found->is_floor) postings_raise_floor(list, found->seq);
-        else if (found->seq > after) postings_add(list, found->seq);
-        else if (!box->disordered) break;
-    }
+    for (const link *at = &slot->newest; at; at = older_link(box, at))
+        for (int i = 0; i < LINK_ARRIVALS && at->arrivals[i]; i++) {
+            const arrival *found = arrival_at(box, at->arrivals[i]);
+            if (found->group > group) continue;
+            if (found->is_floor) postings_raise_floor(list, found->seq);
+            else if (found->seq > after) postings_add(list, found->seq);
+            else if (!box->disordered) return;
+        }
 }
 
 void inbox_warm(const inbox *box, const void *const *slots, size_t count) {
-    uint32_t at[INBOX_WARM_SLOTS];
-    for (size_t i = 0; i < count; i++) at[i] = ((const inbox_slot *)slots[i])->newest_link;
+    const link *at[INBOX_WARM_SLOTS];
+    for (size_t i = 0; i < count; i++) at[i] = &((const inbox_slot *)slots[i])->newest;
     for (int depth = 0; count && depth < WARM_DEPTH; depth++) {
         size_t going = 0;
         for (size_t i = 0; i < count; i++) {
-            const link *next = link_at(box, at[i]);
-            __builtin_prefetch(arrival_at(box, next->arrival));
-            at[going] = next->older;
-            going += next->older != 0;
+            __builtin_prefetch(at[going] = older_link(box, at[i]));
+            going += at[going] != NULL;
         }
         count = going;
     }
 }
 
 slice inbox_key(const inbox *box, const inbox_slot *slot, uint8_t *key) {
-    uint32_t shard = arrival_at(box, slot->newest_arrival)->shard;
+    uint32_t shard = arrival_at(box, slot->newest.arrivals[0])->shard;
     return postings_key(key, shard, slot->tenant, slot->user);
 }
 
@@ -140,7 +149,7 @@ const void **inbox_sorted(const inbox *box) {
     if (!slots) return NULL;
     size_t count = 0;
     for (size_t i = 0; i < box->slot_count; i++)
-        if (box->slots[i].newest_link) slots[count++] = &box->slots[i];
+        if (is_used(&box->slots[i])) slots[count++] = &box->slots[i];
     if (sort_by_key(slots, count, key_of_slot, box)) return slots;
     free(slots);
     return NULL;

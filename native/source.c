@@ -38,8 +38,10 @@ static void look_ahead(const source *from) {
     if (from->tree != QIM_POSTINGS) {
         if (left > 2 * NODES_AHEAD) __builtin_prefetch(items[2 * NODES_AHEAD]);
         if (left > NODES_AHEAD) node_expect(items[NODES_AHEAD]);
-    } else if (from->next_item % INBOX_WARM_SLOTS == 0)
-        inbox_warm(&from->table->postings, items, left < INBOX_WARM_SLOTS ? left : INBOX_WARM_SLOTS);
+    } else if (from->next_item % INBOX_WARM_SLOTS == 0) {
+        size_t count = left < INBOX_WARM_SLOTS ? left : INBOX_WARM_SLOTS;
+        inbox_warm(&from->table->postings, items, count);
+    }
 }
 
 static void advance_in_memtable(source *from) {

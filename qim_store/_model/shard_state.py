@@ -188,7 +188,7 @@ class ShardState(Record, frozen=True):
         """After whole dispatches through `log_offset`, written while no lane was behind."""
         return replace(
             self,
-            packed_watermarks=watermarks.pack_offsets([log_offset] * LANE_COUNT),
+            packed_watermarks=watermarks.pack_equal(log_offset),
             begun_offset=log_offset,
             arrived_ms=max(self.arrived_ms, now_ms),
         )

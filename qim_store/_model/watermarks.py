@@ -72,6 +72,12 @@ def pack_offsets(offsets: Sequence[int]) -> bytes:
     return _encode(lanes, lanes)
 
 
+def pack_equal(log_offset: int) -> bytes:
+    """`pack_offsets` for 64 lanes that have all reached this offset."""
+    lanes = log_offset.to_bytes(8, "little") * LANE_COUNT
+    return _encode(lanes, lanes)
+
+
 def unpack_offsets(blob: bytes) -> tuple[int, ...]:
     """The 64 log offsets, with -1 for an absent lane. Floors are checked, then dropped."""
     return _decode(blob, ffi.NULL)

@@ -10,7 +10,7 @@ from qim_store._model import dispatching, users
 from qim_store._model.constants import DEFAULT_FANOUT_BATCH_SIZE, MEMBERSHIP_BROADCAST_MAX, MIB
 from qim_store._model.records import EVENTS, MEMBERSHIP, CommitEvent
 from qim_store._pipeline.rosters import Rosters
-from qim_store._pipeline.signals import Pulse
+from qim_store._pipeline.signals import Pulse, may_hog
 from qim_store.contracts import OUTBOX, CommitLog
 
 _STEP_MAX_BYTES = MIB // 2  # of recipients, before other tasks get a turn
@@ -49,6 +49,8 @@ class Fanout:
                     offset = at + 1
                     await self._dispatch(step, fencing_epoch, offset)
                     step, size = [], 0
+                    if at != last or may_hog(batch):
+                        await asyncio.sleep(0)
 
     async def _dispatch(
         self, step: list[tuple[CommitEvent, bytes, bytes]], fencing_epoch: int, offset: int
@@ -57,4 +59,3 @@ class Fanout:
         # Only now: a position saved first would skip these events after a crash.
         await self._log.save_checkpoint(OUTBOX, offset)
         self._moved.fire()
-        await asyncio.sleep(0)

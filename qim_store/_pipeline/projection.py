@@ -4,7 +4,7 @@ import asyncio
 
 from qim_store._model import dispatching
 from qim_store._model.records import DISPATCHES, EVENTS, Kind
-from qim_store._pipeline.signals import Pulse
+from qim_store._pipeline.signals import Pulse, may_hog
 from qim_store.contracts import CommitLog, SessionStore
 
 _BATCH = 1_024
@@ -32,4 +32,5 @@ class SessionProjection:
             await self._log.hand_over(self._sessions)
             await self._sessions.update(joins=joins, reads=reads, checkpoint=(shard, offset))
             self._moved.fire()
-            await asyncio.sleep(0)
+            if may_hog(batch):
+                await asyncio.sleep(0)

@@ -8,12 +8,24 @@ from contextlib import contextmanager, suppress
 
 from qim_store._model import users
 from qim_store._model.records import GroupDispatch
+from qim_store.contracts import LogSlice
+
+_SMALL_RECORDS = 4
+_SMALL_BYTES = 4_096
 
 
 async def wait_for_event(event: asyncio.Event, timeout_s: float) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(timeout_s):
             await event.wait()
+
+
+def may_hog(batch: LogSlice) -> bool:
+    """Whether a log's consumer must give other tasks a turn before it reads again.
+
+    After a small batch it has caught up, and that read will wait anyway.
+    """
+    return len(batch.records) > _SMALL_RECORDS or sum(map(len, batch.records)) > _SMALL_BYTES
 
 
 class Backoff:
