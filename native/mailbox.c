@@ -126,6 +126,18 @@ static bool add_once(const uint8_t **set, size_t mask, slice id) {
     }
 }
 
+/* Without this, each id's look into each memtable would wait for memory in turn. */
+static void expect_ids(const qim_view *view, reader in, size_t count, uint32_t shard) {
+    for (; count; count--) {
+        delivery item = unpack_delivery(&in);
+        uint8_t key[PROGRESS_KEY_BYTES];
+        if (in.bad) return;
+        uint64_t hash = hash_bytes(progress_key(key, shard, item.dispatch_id.at));
+        for (size_t i = 0; i < view->memtable_count; i++)
+            rowtable_expect(&view->memtables[i]->trees[view->tree], hash);
+    }
+}
+
 int64_t qim_check_fresh(const qim_view *view, qim_reply *reply, uint64_t group, const uint8_t *op,
                         size_t len, uint32_t shards) {
     lookup read = lookup_start(view, reply);
@@ -138,6 +150,7 @@ int64_t qim_check_fresh(const qim_view *view, qim_reply *reply, uint64_t group, 
     while (slots < 2 * count) slots *= 2;
     const uint8_t **seen = calloc(slots, sizeof *seen);
     if (!seen) lookup_fail(&read, QIM_NO_MEMORY, NULL);
+    expect_ids(view, in, count, shard);
     for (; count && lookup_goes_on(&read); count--) {
         delivery item = unpack_delivery(&in);
         uint8_t key[PROGRESS_KEY_BYTES];

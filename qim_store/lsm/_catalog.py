@@ -43,6 +43,7 @@ class Catalog:
         self.directory = directory
         self.manifest = manifest
         self.on_change: Callable[[], None] = lambda: None
+        self.spare_wal = 0  # a flushed log, which is kept to be written over
         self._settings = settings
         self._options = options
         self._reader = reader
@@ -137,13 +138,22 @@ class Catalog:
         """This comes last: until the manifest was durable, a crash would have needed them."""
         names = [run.name for run in gone]
         if flushed and flushed.wal:
-            names.append(wal_name(flushed.wal))
+            if flushed.size >= self._settings.memtable_size and not self.spare_wal:
+                self.spare_wal = flushed.wal
+            else:
+                names.append(wal_name(flushed.wal))
         await self._workers.run(lambda: list(map(self.directory.discard, names)))
         if gone:
             self._retiring.add(task := asyncio.create_task(self._close_runs(gone)))
             task.add_done_callback(self._retiring.discard)
 
+    async def drop_spare_wal(self) -> None:
+        spare, self.spare_wal = self.spare_wal, 0
+        if spare:
+            await self._workers.run(partial(self.directory.discard, wal_name(spare)))
+
     async def close(self) -> None:
+        await self.drop_spare_wal()
         await self._close_runs(list(self.version.runs.values()))
         if self._retiring:
             await asyncio.wait(self._retiring)

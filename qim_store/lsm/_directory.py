@@ -74,6 +74,17 @@ class Directory:
     def create(self, name: str) -> File:
         return self.disk.create(self.path_of(name))
 
+    def reuse(self, old: str, name: str) -> File:
+        """A file that nothing refers to, under a new name and with its bytes still in it."""
+        try:
+            self.disk.rename(self.path_of(old), self.path_of(name))
+        except FileNotFoundError:
+            return self.create(name)
+        return self.disk.open(self.path_of(name), writable=True)
+
+    def exists(self, name: str) -> bool:
+        return name in self.disk.list_dir(self.path)
+
     def open(self, name: str) -> File:
         try:
             return self.disk.open(self.path_of(name))

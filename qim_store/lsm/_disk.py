@@ -104,8 +104,7 @@ class Disk(ABC):
         """Empty, for reading and writing."""
 
     @abstractmethod
-    def open(self, path: str) -> File:
-        """For reading."""
+    def open(self, path: str, *, writable: bool = False) -> File: ...
 
     @abstractmethod
     def rename(self, source: str, target: str) -> None: ...

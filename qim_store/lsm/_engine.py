@@ -212,6 +212,7 @@ class Engine:
         for hook in self.on_tick:
             await hook()
         await self.flush()
+        await self.catalog.drop_spare_wal()
         self.maintenance.poke(quiet=True)
         await self.maintenance.idle()
 
@@ -250,18 +251,21 @@ class Engine:
             return
         group, self._open = self._open, _Group(self._open.number + 1)
         self._syncing = group
-        frozen, next_wal = None, 0
+        frozen, next_wal, spare = None, 0, 0
         full = self._memtable.size >= self._settings.memtable_size
         memtables = self.catalog.version.memtables
         if (full or self._freeze_wanted) and len(memtables) < _MAX_MEMTABLES:
             frozen, self._memtable = self._memtable, Memtable()
             self._memtable.wal = next_wal = self.catalog.new_file_number()
             self.catalog.set_memtables([self._memtable, *memtables])
+            if full and not self._freeze_wanted:
+                spare, self.catalog.spare_wal = self.catalog.spare_wal, 0
+                self._memtable.size = int(spare > 0)  # the old bytes must be flushed away too
             self._filled_a_memtable |= full
         self._freeze_wanted = False
         self._room_may_have_come()
         self._wal_thread.submit(
-            partial(self._wal.commit, group.ops, next_wal),
+            partial(self._wal.commit, group.ops, next_wal, spare),
             partial(self._synced, group, frozen, next_wal),
         )
 
@@ -363,6 +367,8 @@ class Engine:
                         self._freeze_wanted = True
                         self._commit_soon()
                     self.maintenance.poke(quiet=True)
+                    with suppress(OSError):
+                        await self.catalog.drop_spare_wal()
                 tidied, self._filled_a_memtable = time.monotonic(), False
 
     async def _close(self) -> None:

@@ -145,9 +145,9 @@ class OsDisk(Disk):
         name, directory = self._locate(path)
         return OsFile(name, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, directory)
 
-    def open(self, path: str) -> File:
+    def open(self, path: str, *, writable: bool = False) -> File:
         name, directory = self._locate(path)
-        return OsFile(name, os.O_RDONLY, directory)
+        return OsFile(name, os.O_RDWR | os.O_NOFOLLOW if writable else os.O_RDONLY, directory)
 
     def rename(self, source: str, target: str) -> None:
         (old, old_directory), (new, new_directory) = self._locate(source), self._locate(target)

@@ -1,6 +1,6 @@
 """A consistent view of a store's files, taken without its lock and without writing. It blocks.
 
-Runs never change, and an open one outlives its removal. A log is removed only after the
+Runs never change, and an open one outlives its removal. A log is removed or reused only after the
 manifest has moved on. So whatever can be read whole from one manifest is a state that the store
 was really in, and holds all that was acknowledged before the manifest was read.
 """

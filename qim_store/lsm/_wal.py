@@ -8,6 +8,9 @@ anywhere else. The second carries on from the first.
 A frame is written only after the one before it is synced. So only the last can be torn, and a
 bad frame with a good one anywhere after it is damage. The first frame is empty, and is synced
 before anything names the file, so a log that was emptied or swapped is damage too.
+
+A sync that changes a file's size also waits for the file system's journal. So a busy store writes
+over a log that it has finished with, and a new file is filled with zeros ahead of its frames.
 """
 
 import struct
@@ -42,12 +45,15 @@ class WalWriter:
         self._salt = salt
         self._log = _Log(directory, salt, number)
 
-    def commit(self, ops: Sequence[bytes], next_wal: int) -> None:
-        """Make a group durable. With `next_wal`, it is this file's last."""
+    def commit(self, ops: Sequence[bytes], next_wal: int, spare: int = 0) -> None:
+        """Make a group durable. With `next_wal`, it is this file's last.
+
+        The next file is made from the log numbered `spare`, unless that is 0.
+        """
         if not next_wal:
             self._log.append(b"".join(ops), 0)
             return
-        successor = _Log(self._directory, self._salt, next_wal)
+        successor = _Log(self._directory, self._salt, next_wal, spare)
         try:
             self._directory.sync()  # or a crash could keep a frame that names a lost file
             self._log.append(b"".join(ops), next_wal)
@@ -62,12 +68,15 @@ class WalWriter:
 
 
 class _Log:
-    def __init__(self, directory: Directory, salt: int, number: int) -> None:
-        self.file = directory.create(wal_name(number))
+    def __init__(self, directory: Directory, salt: int, number: int, spare: int = 0) -> None:
+        name = wal_name(number)
+        self.file = directory.reuse(wal_name(spare), name) if spare else directory.create(name)
         self._salt = salt
         self._number = number
         self._end = self._size = 0
         try:
+            if spare:
+                self._size = self.file.size()
             self.append(b"", 0)
         except BaseException:
             self.file.close()
@@ -78,7 +87,6 @@ class _Log:
         frame = _HEADER.pack(_MAGIC, crc, len(body), next_wal, _body_checksum(crc, body)) + body
         end = self._end + len(frame)
         if end > self._size and len(frame) < _SMALL_FRAME_BYTES and not next_wal:
-            # A sync that changes the file's size also waits for the file system's journal.
             frame += bytes(min(end, max(_ZERO_FILL_MIN_BYTES, _ZERO_FILL_FRAMES * len(frame))))
         self.file.write_all(self._end, frame)
         self.file.sync()  # what every acknowledgement waits for
@@ -91,7 +99,8 @@ class WalReader:
         self._salt = salt
         self._number = number
         data = directory.read(wal_name(number))
-        if data is None:
+        # If the store is open elsewhere, the file may have been renamed and written over meanwhile.
+        if data is None or not directory.exists(wal_name(number)):
             raise directory.damaged(wal_name(number), "is missing")
         self._data = data
         self.name = wal_name(number)

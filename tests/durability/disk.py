@@ -83,9 +83,9 @@ class SimDisk(Disk):
             number = self._add(path, Content())
         return _File(self, path, number, writable=True)
 
-    def open(self, path):
+    def open(self, path, *, writable=False):
         self.step("open", path)
-        return _File(self, path, self._find(path), writable=False)
+        return _File(self, path, self._find(path), writable=writable)
 
     def rename(self, source, target):
         (folder, old), (other, new) = posixpath.split(source), posixpath.split(target)

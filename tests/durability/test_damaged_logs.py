@@ -156,7 +156,7 @@ def test_a_torn_frame_full_of_look_alikes_is_searched_in_one_pass(monkeypatch):
     directory = Directory(SimDisk(image_with({"LOCK": b""})), PATH)
     look_alike = struct.pack("<4sIQQ", _wal._MAGIC, 0, 10_000, 0)
     _wal.WalWriter(directory, 1, 1).commit([look_alike * 2_000], 0)
-    torn = files_in(directory.disk.image())["000001.wal"][:-1]
+    torn = files_in(directory.disk.image())["000001.wal"][: len(look_alike) * 2_000]
     bodies, checksum = [], _wal._body_checksum
 
     def counted(crc, body):

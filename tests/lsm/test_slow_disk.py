@@ -76,9 +76,9 @@ async def test_no_blocking_call_is_made_on_the_loop(tmp_path, monkeypatch):
     def watch(owner, name):
         real = getattr(owner, name)
 
-        def watched(*arguments):
+        def watched(*arguments, **options):
             calls.add((name, threading.current_thread() is threading.main_thread()))
-            return real(*arguments)
+            return real(*arguments, **options)
 
         monkeypatch.setattr(owner, name, watched)
 

@@ -1,0 +1,62 @@
+"""A busy store writes over its flushed logs."""
+
+import os
+
+import pytest
+
+import qim_store
+from qim_store import CorruptEntry, direct
+from qim_store.lsm._directory import Directory
+from qim_store.lsm._os_disk import OsDisk, OsFile
+from qim_store.lsm._wal import WalReader, WalWriter
+from tests.lsm.support import engine_of, in_a_loop, texts, until, url_of
+
+
+def logs(path):
+    return sorted(path.glob("*.wal"))
+
+
+def test_a_reused_log_replays_none_of_its_old_frames(tmp_path):
+    directory = Directory(OsDisk(), str(tmp_path))
+    writer = WalWriter(directory, 7, 1)
+    for group in (b"old 1", b"old 2", b"old 3"):
+        writer.commit([group], 0)
+    writer.commit([], 2)
+    writer.commit([], 3, spare=1)
+    writer.commit([b"new 1"], 0)
+    writer.close()
+    assert b"old 2" in (tmp_path / "000003.wal").read_bytes()
+    assert list(map(bytes, WalReader(directory, 7, 3).groups())) == [b"new 1"]
+
+
+def test_a_log_that_is_reused_while_it_is_read_is_not_taken_for_a_torn_one(tmp_path, monkeypatch):
+    directory = Directory(OsDisk(), str(tmp_path))
+    writer = WalWriter(directory, 7, 1)
+    writer.commit([b"acknowledged"], 2)
+    read_all = OsFile.read_all
+
+    def overtaken(file, offset, length):
+        start = read_all(file, offset, 28)  # the empty first frame
+        writer.commit([], 3, spare=1)
+        writer.commit([b"written over it"], 0)
+        return start + read_all(file, offset + 28, length - 28)
+
+    monkeypatch.setattr(OsFile, "read_all", overtaken)
+    with pytest.raises(CorruptEntry, match=r"000001\.wal is missing"):
+        WalReader(directory, 7, 1)
+    writer.close()
+
+
+@in_a_loop
+async def test_a_store_that_goes_quiet_keeps_no_old_log(tmp_path):
+    async with qim_store.open(url_of(tmp_path, "memtable_size=16KiB&tidy_interval_ms=300")) as im:
+        engine, sent = engine_of(im), []
+        while not (engine.catalog.spare_wal and engine._memtable.size == 1):
+            sent.append(os.urandom(500).hex())
+            await im.send(1, direct(1, 2), sent[-1])
+            await engine.maintenance.idle()
+        assert len(logs(tmp_path)) == 2
+        assert all(log.stat().st_size > 8_000 for log in logs(tmp_path))
+        await until(lambda: len(logs(tmp_path)) == 1 and not engine._memtable.size)
+        assert logs(tmp_path)[0].stat().st_size < 1_000
+        assert await texts(im, 2) == sent
