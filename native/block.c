@@ -80,11 +80,8 @@ size_t block_seek(const qim_block *block, slice key) {
     uint64_t hint = key_hint(key, prefix.len);
     if (hint < block->first_hint) return 0;
 
-    /* Sequences and hashes are spread evenly, so a guess by proportion usually lands on the row.
-     * Galloping out from it keeps the worst case logarithmic. */
-    double guess = (double)(hint - block->first_hint) * block->rows_per_hint + 0.5;
-    size_t low = 0, high = block->count;
-    size_t at = guess < (double)high ? (size_t)guess : high - 1;
+    /* Galloping out from the guess keeps the worst case logarithmic. */
+    size_t low = 0, high = block->count, at = block_guess(block, hint);
     if (is_below(block, at, key, hint)) {
         low = at + 1;
         for (size_t step = 1; at + step < high; step *= 2) {

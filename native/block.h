@@ -32,6 +32,12 @@ int block_load(slice frame, frame_place place, buffer *scratch, qim_block **load
 /* The index of the first row at or above the key: `count` if there is none. */
 size_t block_seek(const qim_block *block, slice key);
 
+/* Sequences and hashes are spread evenly, so a guess by proportion usually lands on the row. */
+static inline size_t block_guess(const qim_block *block, uint64_t hint) {
+    double guess = (double)(hint - block->first_hint) * block->rows_per_hint + 0.5;
+    return guess < (double)block->count ? (size_t)guess : block->count - 1;
+}
+
 static inline slice block_key(const qim_block *block, size_t index) {
     return (slice){block->data.at + block->entries[index].at, block->entries[index].sizes & 0xFF};
 }

@@ -58,6 +58,21 @@ const qim_block *fetch_child(lookup *read, const qim_run *run, const qim_block *
     return NULL;
 }
 
+/* `at` is the key's row in the top block. */
+static const qim_block *descend(lookup *read, const qim_run *run, size_t at, slice key) {
+    const qim_block *index = fetch_child(read, run, run->top, at, FRAME_INDEX);
+    if (!index) return NULL;
+    if ((at = block_seek(index, key)) < index->count)
+        return fetch_child(read, run, index, at, FRAME_DATA);
+    lookup_fail(read, QIM_CORRUPT, run); /* its parent promised a last key */
+    return NULL;
+}
+
+const qim_block *data_block_for(lookup *read, const qim_run *run, slice key) {
+    size_t at = block_seek(run->top, key);
+    return at < run->top->count ? descend(read, run, at, key) : NULL;
+}
+
 presence find_in_run(lookup *read, const qim_run *run, slice key, const uint64_t *hash,
                      row *found) {
     size_t at = block_seek(run->top, key);
@@ -67,14 +82,11 @@ presence find_in_run(lookup *read, const qim_run *run, slice key, const uint64_t
         if (!filter) return UNKNOWN;
         if (!bloom_may_hold(filter->data, *hash)) return ABSENT;
     }
-    const qim_block *block = run->top;
-    for (int level = 0; level < 2; level++) {
-        if (!(block = fetch_child(read, run, block, at, level ? FRAME_DATA : FRAME_INDEX)))
-            return UNKNOWN;
-        if ((at = block_seek(block, key)) == block->count) { /* its parent promised a last key */
-            lookup_fail(read, QIM_CORRUPT, run);
-            return UNKNOWN;
-        }
+    const qim_block *block = descend(read, run, at, key);
+    if (!block) return UNKNOWN;
+    if ((at = block_seek(block, key)) == block->count) { /* its parent promised a last key */
+        lookup_fail(read, QIM_CORRUPT, run);
+        return UNKNOWN;
     }
     *found = block_row(block, at);
     return slice_equal(found->key, key) ? FOUND : ABSENT;

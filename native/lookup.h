@@ -27,6 +27,8 @@ static inline bool lookup_goes_on(const lookup *read) {
 /* The block of this kind that a row of `parent` names, or NULL if it is missing or damaged. */
 const qim_block *fetch_child(lookup *read, const qim_run *run, const qim_block *parent,
                              size_t index, frame_kind kind);
+/* The only block of the run that could hold the key. NULL if none can, or as for `fetch_child`. */
+const qim_block *data_block_for(lookup *read, const qim_run *run, slice key);
 /* `hash` is NULL to skip the filter, for a key that is probably there. */
 presence find_in_run(lookup *read, const qim_run *run, slice key, const uint64_t *hash, row *found);
 /* The newest row in the view, which may be a tombstone. */

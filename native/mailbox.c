@@ -6,6 +6,8 @@
 #include "memtable.h"
 #include "msgpack.h"
 
+enum { GUESSES = 32 };
+
 typedef struct {
     uint32_t shard;
     uint64_t tenant, user, after, horizon;
@@ -54,10 +56,54 @@ static presence find_payload(lookup *read, const qim_view *view, slice key, cons
     return answer;
 }
 
+/* Where the next few payloads of a page probably are. */
+typedef struct {
+    size_t next, count;
+    const qim_block *blocks[GUESSES];
+    size_t rows[GUESSES];
+} guesses;
+
+/* For up to `left` sequences, from `index` down. Each step runs for them all before the next
+ * begins, so that their cache misses overlap. */
+static void guess_payloads(lookup *read, const qim_run *run, uint32_t shard, const postings *list,
+                           size_t index, size_t left, guesses *made) {
+    uint8_t keys[GUESSES][PAYLOAD_KEY_BYTES];
+    size_t count = 0;
+    for (; count < left && count < GUESSES; count++) {
+        slice key = payload_key(keys[count], shard, postings_at(list, index - count));
+        if (!(made->blocks[count] = data_block_for(read, run, key))) break;
+    }
+    for (size_t i = 0; i < count; i++) {
+        const qim_block *block = made->blocks[i];
+        uint64_t hint = key_hint((slice){keys[i], PAYLOAD_KEY_BYTES}, block->prefix_len);
+        __builtin_prefetch(&block->entries[made->rows[i] = block_guess(block, hint)]);
+    }
+    for (size_t i = 0; i < count; i++) {
+        row likely = block_row(made->blocks[i], made->rows[i]);
+        __builtin_prefetch(likely.key.at);
+        __builtin_prefetch(likely.value.at + likely.value.len);
+    }
+    made->next = 0;
+    made->count = count;
+}
+
+static bool take_guess(guesses *made, slice key, row *found) {
+    if (made->next == made->count) return false;
+    const qim_block *block = made->blocks[made->next];
+    *found = block_row(block, made->rows[made->next++]);
+    if (slice_equal(found->key, key)) return true;
+    size_t at = block_seek(block, key);
+    if (at < block->count && slice_equal((*found = block_row(block, at)).key, key)) return true;
+    made->next = made->count; /* the page has moved on to another run */
+    return false;
+}
+
 static void write_page(lookup *read, const qim_view *payloads, uint32_t shard, const postings *list,
                        uint64_t through, size_t max_items, uint64_t max_bytes) {
     buffer *out = &read->out;
     const qim_run *likely = NULL;
+    guesses made;
+    made.next = made.count = 0;
     size_t count = 0;
     uint64_t bytes = 0, last = 0;
     bool has_more = false;
@@ -66,10 +112,16 @@ static void write_page(lookup *read, const qim_view *payloads, uint32_t shard, c
     for (size_t i = postings_count(list); i-- && lookup_goes_on(read);) {
         uint64_t seq = postings_at(list, i);
         if (seq > through || (has_more = count == max_items)) break;
-        uint8_t key[PAYLOAD_KEY_BYTES];
+        if (likely && made.next == made.count) {
+            size_t left = i < max_items - count ? i + 1 : max_items - count;
+            guess_payloads(read, likely, shard, list, i, left, &made);
+        }
+        uint8_t space[PAYLOAD_KEY_BYTES];
+        slice key = payload_key(space, shard, seq);
         row found = {0};
-        presence answer =
-            find_payload(read, payloads, payload_key(key, shard, seq), &likely, &found);
+        presence answer = take_guess(&made, key, &found)
+                              ? FOUND
+                              : find_payload(read, payloads, key, &likely, &found);
         if (answer == ABSENT || (answer == FOUND && found.deleted))
             lookup_fail(read, QIM_NO_PAYLOAD, NULL);
         if (answer == FOUND) {

@@ -105,7 +105,7 @@ async def without_hidden_edits(
     store: MessageStore, user: int, records: list[MessageRecord | None]
 ) -> list[MessageRecord | None]:
     """Call it after reading the records, so that a removal before their edits is seen."""
-    edited = [r for r in records if r is not None and r.state is State.EDITED]
+    edited = [r for r in records if r is not None and r.revision and r.state is State.EDITED]
     groups = list({r.conversation for r in edited if ids.is_group(r.conversation)})
     if not groups:
         return records

@@ -72,6 +72,7 @@ def check_keys(keys: Collection[bytes]) -> None:
         )
 
 
+@lru_cache(maxsize=_KEYS_CACHED)
 def conversation_id(key: bytes) -> ConversationId:
     _, first, second = _KEY.unpack(key)
     return ConversationId(f"g_{second}" if first == _GROUP else f"d_{first}_{second}")

@@ -127,14 +127,22 @@ class MailboxRangeQuery(Struct, frozen=True, gc=False):
     max_bytes: int = 4 * MIB
 
     def check(self) -> None:
+        tenant, user, after = self.tenant_id, self.user_id, self.after_seq
+        items, up_to, size = self.max_items, self.up_to_seq, self.max_bytes
+        if (  # the usual query passes with no call
+            type(tenant) is type(user) is type(items) is type(up_to) is type(size) is int
+            and type(after) is int
+            and 0 <= tenant | user | after | up_to | size < ID_LIMIT
+            and 0 < items <= PAGE_MAX_ITEMS
+        ):
+            return
         checks.identifier("tenant_id", self.tenant_id)
         checks.identifier("user_id", self.user_id)
         if self.after_seq is not None:
             checks.identifier("after_seq", self.after_seq)
         checks.identifier("up_to_seq", self.up_to_seq)
         checks.identifier("max_bytes", self.max_bytes)
-        if type(self.max_items) is not int or not 0 < self.max_items <= PAGE_MAX_ITEMS:
-            checks.page_limit("max_items", self.max_items)
+        checks.page_limit("max_items", self.max_items)
 
 
 class MailboxEntry(Struct, frozen=True, array_like=True, gc=False):

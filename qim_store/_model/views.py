@@ -6,11 +6,12 @@ from uuid import UUID
 
 from qim_store._model import ids, users, visibility
 from qim_store._model.errors import CorruptEntry
-from qim_store._model.records import CommitEvent, KeyType, Kind, MessageRecord, State
+from qim_store._model.records import MEMBERSHIP, MESSAGE, READ, CommitEvent, KeyType, Kind, MessageRecord, State
 from qim_store._model.results import ClientMessageId, Event, EventKind, Message, MessageState
 
 _STATES = {state: MessageState[state.name] for state in State}
 _KINDS = {kind: EventKind[kind.name] for kind in Kind}
+_from_timestamp = datetime.fromtimestamp
 MESSAGE_KINDS = frozenset({Kind.MESSAGE, Kind.EDIT, Kind.RECALL})
 
 
@@ -31,7 +32,7 @@ def message(record: MessageRecord, reader: int, conversation_id: ids.Conversatio
         record.mentions,
         record.reply_to,
         None if record.metadata is None else json.loads(record.metadata),
-        _time(record.created_ms),
+        _from_timestamp(record.created_ms / 1000, UTC),
         _time(record.edited_ms) if record.edited_ms else None,
         _time(record.expires_ms) if record.expires_ms else None,
         _client_message_id(record) if reader == record.sender else None,
@@ -41,9 +42,9 @@ def message(record: MessageRecord, reader: int, conversation_id: ids.Conversatio
 def event(entry: CommitEvent, record: MessageRecord | None, reader: int, now_ms: int) -> Event:
     name, kind = entry.event_id.hex(), _KINDS[entry.kind]
     conversation_id = ids.conversation_id(entry.conversation)
-    if entry.kind is Kind.READ:
+    if entry.kind is READ:
         return Event(name, kind, conversation_id, entry.actor, read_seq=entry.seq)
-    if entry.kind is Kind.MEMBERSHIP:
+    if entry.kind is MEMBERSHIP:
         changed = (reader,) if entry.changed is None else tuple(users.unpack(entry.changed))
         added, removed = (changed, ()) if entry.joined else ((), changed)
         return Event(name, kind, conversation_id, entry.actor, added=added, removed=removed)
@@ -54,7 +55,7 @@ def event(entry: CommitEvent, record: MessageRecord | None, reader: int, now_ms:
         raise missing_message(entry.conversation, entry.seq)
     if record is None or visibility.has_expired(record.expires_ms, now_ms):
         return Event(name, kind, conversation_id, entry.actor, _expired(entry, conversation_id))
-    mentioned = entry.kind is Kind.MESSAGE and reader in record.mentions
+    mentioned = entry.kind is MESSAGE and reader in record.mentions
     shown = message(record, reader, conversation_id)
     return Event(name, kind, conversation_id, entry.actor, shown, mentioned)
 
@@ -89,7 +90,7 @@ def _expired(entry: CommitEvent, conversation_id: ids.ConversationId) -> Message
 
 
 def _time(unix_ms: int) -> datetime:
-    return datetime.fromtimestamp(unix_ms / 1000, UTC)
+    return _from_timestamp(unix_ms / 1000, UTC)
 
 
 def _client_message_id(record: MessageRecord) -> ClientMessageId:
