@@ -6,7 +6,16 @@ from uuid import UUID
 
 from qim_store._model import ids, users, visibility
 from qim_store._model.errors import CorruptEntry
-from qim_store._model.records import MEMBERSHIP, MESSAGE, READ, CommitEvent, KeyType, Kind, MessageRecord, State
+from qim_store._model.records import (
+    MEMBERSHIP,
+    MESSAGE,
+    READ,
+    CommitEvent,
+    KeyType,
+    Kind,
+    MessageRecord,
+    State,
+)
 from qim_store._model.results import ClientMessageId, Event, EventKind, Message, MessageState
 
 _STATES = {state: MessageState[state.name] for state in State}

@@ -38,15 +38,14 @@ class Maintenance:
         flusher: Workers,
         merger: Workers,
         max_open_files: int,
-        on_fatal: Callable[[Exception], None],
     ) -> None:
         self.error: Exception | None = None  # why jobs are on hold until `retry`
+        self.on_fatal: Callable[[Exception], None] = lambda _: None
         self._catalog = catalog
         self._flusher = flusher
         self._merger = merger
         self._max_runs = max_open_files - _OTHER_FILES
         self._crowded_runs = _CROWDED * self._max_runs - len(Tree)
-        self._on_fatal = on_fatal
         self._flushing: asyncio.Task[None] | None = None
         self._merging: set[asyncio.Task[None]] = set()
         self._busy: set[Run] = set()
@@ -198,7 +197,7 @@ class Maintenance:
                 self._stopped = True
             elif isinstance(error := task.exception(), ManifestInDoubt):
                 self._stopped = True
-                self._on_fatal(error)
+                self.on_fatal(error)
             elif isinstance(error, Exception) and not isinstance(error, _Stopped):
                 logger.error(
                     "background work in %s failed: %s", self._catalog.directory.path, error

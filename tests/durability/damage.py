@@ -161,7 +161,7 @@ def killed_store():
         engine = im._core.stores.mailboxes.backend.engine
         await engine.maintenance.stop()  # so that the first log stays
         await _traffic(im, ledger, 1)
-        engine._freeze_wanted = True
+        engine.writer._freeze_wanted = True
         workload = await _traffic(im, ledger, 1)
         chat = next(iter(ledger.chats.values()))
         for _ in range(3):

@@ -8,7 +8,7 @@ import pytest
 import qim_store
 from qim_store import Outgoing, Overloaded, direct
 from qim_store._native import lib
-from qim_store.lsm import _engine
+from qim_store.lsm import _writer
 from qim_store.lsm._merge import Merge
 from qim_store.lsm._version import Memtable
 from tests.lsm.support import engine_of, in_a_loop, texts, until, url_of
@@ -57,21 +57,21 @@ async def test_stalled_flushes_bound_the_memtables(tmp_path, stall):
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="it counts files through /proc")
 @in_a_loop
 async def test_stalled_merges_slow_writers_then_stop_them(tmp_path, stall, monkeypatch):
-    pauses, real_sleep = [], _engine.asyncio.sleep
+    pauses, real_sleep = [], _writer.asyncio.sleep
 
     def sleep(seconds):
         pauses.append(seconds)
         return real_sleep(seconds)
 
-    monkeypatch.setattr(_engine.asyncio, "sleep", sleep)
+    monkeypatch.setattr(_writer.asyncio, "sleep", sleep)
     query = "memtable_size=16KiB&max_open_files=48&write_timeout_ms=1000"
     async with qim_store.open(url_of(tmp_path, query)) as im:
         await im.send(3, direct(3, 4), "with room to spare")
-        assert _engine._SLOWDOWN_S not in pauses
+        assert _writer._SLOWDOWN_S not in pauses
         merges = stall("step", Merge, when=lambda merge: not isinstance(merge._source, Memtable))
         counts = []
         sent = await send_until_overloaded(im, lambda: counts.append(open_files(tmp_path)))
-        assert _engine._SLOWDOWN_S in pauses
+        assert _writer._SLOWDOWN_S in pauses
         assert 30 < max(counts) <= 48
         merges.release()
         await im.settle()

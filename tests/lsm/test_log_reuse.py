@@ -1,15 +1,16 @@
 """A busy store writes over its flushed logs."""
 
 import os
+from array import array
 
 import pytest
 
 import qim_store
-from qim_store import CorruptEntry, direct
+from qim_store import CorruptEntry, Delivery, MailboxRangeQuery
 from qim_store.lsm._directory import Directory
 from qim_store.lsm._os_disk import OsDisk, OsFile
 from qim_store.lsm._wal import WalReader, WalWriter
-from tests.lsm.support import engine_of, in_a_loop, texts, until, url_of
+from tests.lsm.support import engine_of, in_a_loop, until, url_of
 
 
 def logs(path):
@@ -49,14 +50,19 @@ def test_a_log_that_is_reused_while_it_is_read_is_not_taken_for_a_torn_one(tmp_p
 
 @in_a_loop
 async def test_a_store_that_goes_quiet_keeps_no_old_log(tmp_path):
-    async with qim_store.open(url_of(tmp_path, "memtable_size=16KiB&tidy_interval_ms=300")) as im:
-        engine, sent = engine_of(im), []
-        while not (engine.catalog.spare_wal and engine._memtable.size == 1):
-            sent.append(os.urandom(500).hex())
-            await im.send(1, direct(1, 2), sent[-1])
+    url = url_of(tmp_path, "memtable_size=16KiB&tidy_interval_ms=300")
+    async with qim_store.open_mailbox_store(url) as store:
+        engine, fence, sent = engine_of(store), await store.claim_shard(0), []
+        # Until there is a spare log, and the live one is reused and has nothing new in it.
+        while not (engine.catalog.spare_wal and engine.writer.memtable.size == 1):
+            assert (n := len(sent)) < 1_000
+            sent.append(os.urandom(1_000))
+            delivery = Delivery(n.to_bytes(16), bytes(32), n, 0, array("Q", [1]), sent[-1])
+            await store.apply_dispatches(fence, [delivery])
             await engine.maintenance.idle()
-        assert len(logs(tmp_path)) == 2
-        assert all(log.stat().st_size > 8_000 for log in logs(tmp_path))
-        await until(lambda: len(logs(tmp_path)) == 1 and not engine._memtable.size)
-        assert logs(tmp_path)[0].stat().st_size < 1_000
-        assert await texts(im, 2) == sent
+        assert [log.stat().st_size > 8_000 for log in logs(tmp_path)] == [True, True]
+        await until(lambda: len(logs(tmp_path)) == 1 and not engine.writer.memtable.size)
+        await engine.maintenance.idle()
+        assert [log.stat().st_size < 1_000 for log in logs(tmp_path)] == [True]
+        page = await store.range_scan(MailboxRangeQuery(0, 1, max_items=1_000))
+        assert [entry.payload for entry in page.entries] == sent

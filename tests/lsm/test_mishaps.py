@@ -4,13 +4,24 @@ import asyncio
 import os
 import shutil
 import threading
+from array import array
 
 import pytest
 
 import qim_store
-from qim_store import CorruptEntry, Outgoing, StoreLocked, Unavailable, direct
+from qim_store import (
+    CorruptEntry,
+    Delivery,
+    MailboxRangeQuery,
+    OutcomeUnknown,
+    Outgoing,
+    StoreLocked,
+    Unavailable,
+    direct,
+)
 from qim_store.lsm import _catalog
-from tests.lsm.support import engine_of, in_a_loop, texts, url_of
+from qim_store.lsm._version import Memtable
+from tests.lsm.support import engine_of, in_a_loop, texts, until, url_of
 
 CHAT = direct(1, 2)
 
@@ -68,3 +79,26 @@ async def test_a_thread_that_fails_to_start_is_tried_again(tmp_path, monkeypatch
             with pytest.raises(Unavailable):
                 await asyncio.wait_for(im.history(1, CHAT), 60)
         assert len((await im.history(1, CHAT)).messages) == 1
+
+
+@in_a_loop
+async def test_running_out_of_memory_during_a_sync_shows_no_part_of_the_write(
+    tmp_path, monkeypatch
+):
+    def starved(*_):
+        raise MemoryError
+
+    query = MailboxRangeQuery(0, 1)
+    batch = [
+        Delivery(n.to_bytes(16), bytes(32), n, 0, array("Q", [1]), bytes(999)) for n in range(99)
+    ]
+    async with qim_store.open_mailbox_store(url_of(tmp_path)) as store:
+        fence = await store.claim_shard(0)
+        with monkeypatch.context() as patch:
+            patch.setattr(Memtable, "apply", starved)
+            with pytest.raises(OutcomeUnknown):
+                await store.apply_dispatches(fence, batch)
+        await until(lambda: engine_of(store).writer._syncing is None)
+        assert (await store.range_scan(query)).covered_through_seq == 0
+    async with qim_store.open_mailbox_store(url_of(tmp_path)) as store:
+        assert len((await store.range_scan(query)).entries) == 99

@@ -1,0 +1,262 @@
+"""The write path: admission, the live memtable, and group commit.
+
+Invariants:
+- A write is in the memtable at once, under the number of the open group. Readers see a group
+  only once it is synced, unless they ask for the latest.
+- One group is being synced at a time, so a crash keeps a prefix of the groups.
+- A memtable holds exactly the groups of its own log, and is flushed only when all are synced.
+- After a failed write or sync of the log, or a manifest in doubt, nothing more is written: a
+  retried sync can report success for data that the kernel has dropped. Reads go on.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from qim_store._model.constants import KIB, MIB
+from qim_store._model.errors import InvalidArgument, OutcomeUnknown, Overloaded, Unavailable
+from qim_store.lsm._catalog import Catalog
+from qim_store.lsm._disk import Workers
+from qim_store.lsm._maintenance import Maintenance
+from qim_store.lsm._reader import Reader
+from qim_store.lsm._settings import Settings
+from qim_store.lsm._version import Memtable
+from qim_store.lsm._wal import WalWriter
+
+logger = logging.getLogger("qim_store")
+
+_MAX_MEMTABLES = 3
+_GATHER_TURNS_MAX = 8
+_GATHER_ENOUGH_BYTES = 32 * KIB
+_GROUP_MAX_BYTES = 16 * MIB
+_SLOWDOWN_S = 0.001
+
+
+class _Group:
+    __slots__ = ("callbacks", "number", "ops", "size", "waiters")
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.ops: list[bytes] = []
+        self.size = 0
+        self.callbacks: list[Callable[[], None]] = []
+        self.waiters: list[asyncio.Future[None]] = []
+
+
+class Writer:
+    def __init__(
+        self,
+        settings: Settings,
+        reader: Reader,
+        catalog: Catalog,
+        maintenance: Maintenance,
+        wal_thread: Workers,
+        check_open: Callable[[], None],
+    ) -> None:
+        self.memtable = Memtable()
+        self.failure: Exception | None = None
+        self.filled_a_memtable = False
+        self._settings = settings
+        self._enough_bytes = min(_GATHER_ENOUGH_BYTES, settings.memtable_size // 16)
+        self._reader = reader
+        self._catalog = catalog
+        self._maintenance = maintenance
+        self._wal_thread = wal_thread
+        self._check_open = check_open
+        self._loop = asyncio.get_running_loop()
+        self._wal: WalWriter | None = None
+        reader.durable_group = 1  # what the logs held; no client reads before `start`
+        self._open = _Group(2)
+        self._syncing: _Group | None = None
+        self._gathering = False
+        self._freeze_wanted = False
+        self._room = asyncio.Event()
+
+    async def start(self) -> None:
+        catalog = self._catalog
+        self.memtable.wal = number = catalog.new_file_number()
+        opening = partial(WalWriter, catalog.directory, catalog.manifest.salt, number)
+        self._wal = await self._wal_thread.run(opening)
+
+    def stop(self) -> WalWriter | None:
+        """Gives up the log, for the caller to close."""
+        wal, self._wal = self._wal, None
+        self.memtable = Memtable()
+        return wal
+
+    def freeze(self) -> None:
+        """Have the next group end the live memtable, however little it holds."""
+        self._freeze_wanted = True
+        self._commit_soon()
+
+    async def admit(self) -> None:
+        """Wait for room to write. Call it before reading what the write depends on."""
+        if (
+            self.memtable.size >= self._settings.memtable_size
+            or self._open.size >= _GROUP_MAX_BYTES
+        ):
+            await self._wait_for_room()
+        elif self._maintenance.crowded:
+            await asyncio.sleep(_SLOWDOWN_S)
+        self.check_writable()
+
+    def write(
+        self, ops: bytes, on_durable: Callable[[], None] | None = None, *, last: bool = False
+    ) -> None:
+        """Atomic, and durable after the next barrier. `on_durable` runs before that returns.
+
+        `last` says that the caller's next step is that barrier, so the sync may start at once.
+        """
+        self.check_writable()
+        group, memtable = self._open, self.memtable
+        idle = not self._gathering and self._syncing is None
+        early = last and idle and len(ops) >= self._enough_bytes
+        try:
+            if not (memtable.accepts(ops) if early else memtable.apply(group.number, ops)):
+                raise InvalidArgument("a key or a value is too large, or is not bytes")
+        except MemoryError as error:
+            self.fail(error)
+            raise self._refusal() from error
+        group.ops.append(ops)
+        group.size += len(ops)
+        if on_durable is not None:
+            group.callbacks.append(on_durable)
+        if early:
+            try:
+                self._commit()
+                memtable.apply(group.number, ops)  # while the disk works
+            except MemoryError as error:
+                self.fail(error)
+                raise self._doubt() from error
+        elif idle:
+            self._commit_soon()
+
+    async def barrier(self) -> None:
+        if self.failure is not None:
+            raise self._doubt()
+        group = self._open if self._open.ops or self._freeze_wanted else self._syncing
+        if group is not None:
+            group.waiters.append(waiter := self._loop.create_future())
+            await waiter
+
+    def _commit_soon(self) -> None:
+        if not self._gathering and self._syncing is None:
+            self._gathering = True
+            self._loop.call_soon(self._gather, -1, _GATHER_TURNS_MAX)
+
+    def _gather(self, ops_seen: int, turns_left: int) -> None:
+        """Wait until a turn of the loop adds nothing: a send's stages then share one sync.
+
+        A large group goes at once, since its later stages take longer than a sync.
+        """
+        group = self._open
+        if len(group.ops) != ops_seen and turns_left and group.size < self._enough_bytes:
+            self._loop.call_soon(self._gather, len(group.ops), turns_left - 1)
+        else:
+            self._gathering = False
+            self._commit()
+
+    def _commit(self) -> None:
+        if self.failure is not None or self._wal is None:
+            return
+        group, self._open = self._open, _Group(self._open.number + 1)
+        self._syncing = group
+        frozen, next_wal, spare = None, 0, 0
+        full = self.memtable.size >= self._settings.memtable_size
+        memtables = self._catalog.version.memtables
+        if (full or self._freeze_wanted) and len(memtables) < _MAX_MEMTABLES:
+            frozen, self.memtable = self.memtable, Memtable()
+            self.memtable.wal = next_wal = self._catalog.new_file_number()
+            self._catalog.set_memtables([self.memtable, *memtables])
+            if full and not self._freeze_wanted:
+                spare, self._catalog.spare_wal = self._catalog.spare_wal, 0
+                self.memtable.size = int(spare > 0)  # the old bytes must be flushed away too
+            self.filled_a_memtable |= full
+        self._freeze_wanted = False
+        self.room_may_have_come()
+        self._wal_thread.submit(
+            partial(self._wal.commit, group.ops, next_wal, spare),
+            partial(self._synced, group, frozen, next_wal),
+        )
+
+    def _synced(
+        self,
+        group: _Group,
+        frozen: Memtable | None,
+        next_wal: int,
+        _: None,
+        error: Exception | None,
+    ) -> None:
+        self._syncing = None
+        if error is not None:
+            self.fail(error)
+        # After running out of memory, the memtable may hold only part of the group.
+        if error is not None or isinstance(self.failure, MemoryError):
+            self._answer(group, failed=True)
+            return
+        self._reader.durable_group = group.number
+        for callback in group.callbacks:
+            callback()
+        self._answer(group, failed=False)
+        if frozen is not None:
+            frozen.next_wal = next_wal
+            self._maintenance.poke()
+        if self._open.size >= self._enough_bytes:
+            self._commit()
+        elif self._open.ops or self._freeze_wanted:
+            self._commit_soon()
+
+    def _answer(self, group: _Group, *, failed: bool) -> None:
+        for waiter in group.waiters:
+            if waiter.done():
+                continue
+            if failed:
+                waiter.set_exception(self._doubt())
+            else:
+                waiter.set_result(None)
+
+    def fail(self, error: Exception) -> None:
+        if self.failure is None:
+            logger.error("%s can't be written any more: %r", self._catalog.directory.path, error)
+            self.failure = error
+            self._answer(self._open, failed=True)
+            self.room_may_have_come()
+
+    def _doubt(self) -> OutcomeUnknown:
+        doubt = OutcomeUnknown(str(self._refusal()))
+        doubt.__cause__ = self.failure
+        return doubt
+
+    def _refusal(self) -> Unavailable:
+        return Unavailable(
+            f"writing to {self._catalog.directory.path} failed ({self.failure}). Nothing "
+            "acknowledged is lost. Fix the cause, then close the store and open it again."
+        )
+
+    def check_writable(self) -> None:
+        self._check_open()
+        if self.failure is not None:
+            raise self._refusal() from self.failure
+
+    def room_may_have_come(self) -> None:
+        self._room.set()
+        self._room.clear()
+
+    async def _wait_for_room(self) -> None:
+        deadline = time.monotonic() + self._settings.write_timeout_ms / 1000
+        while True:
+            self.check_writable()
+            full = self.memtable.size >= self._settings.memtable_size
+            stuck = full and len(self._catalog.version.memtables) >= _MAX_MEMTABLES
+            if not stuck and self._open.size < _GROUP_MAX_BYTES:
+                return
+            cause = self._maintenance.error
+            if (stuck and cause is not None) or time.monotonic() >= deadline:
+                why = "the disk is not keeping up" if cause is None else f"flushing fails: {cause}"
+                raise Overloaded(f"{self._catalog.directory.path} has no room for writes; {why}")
+            with suppress(TimeoutError):
+                async with asyncio.timeout(deadline - time.monotonic()):
+                    await self._room.wait()
