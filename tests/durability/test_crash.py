@@ -51,10 +51,11 @@ def test_no_crash_breaks_a_guarantee(seed):
 
 
 def test_the_seeds_reach_every_phase_and_layout():
-    reached = set()
-    for seed, stride in STRIDES.items():
-        reached |= {point.phase for point in Explorer(seed).live((), None)[seed % stride :: stride]}
-    assert reached == set(PHASES) - {"recovery"}
+    points = [
+        p for seed, n in STRIDES.items() for p in Explorer(seed).live((), None)[seed % n :: n]
+    ]
+    assert {point.phase for point in points} == set(PHASES) - {"recovery"}
+    assert any(point.operation == "rename" and point.path.endswith(".wal") for point in points)
     setups = list(map(Setup.of, STRIDES))
     assert len({(setup.log, setup.messages) for setup in setups}) == 4
     assert {setup.shards > 1 for setup in setups} == {True, False}

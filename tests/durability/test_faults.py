@@ -30,7 +30,8 @@ def test_a_new_store(kind, persistent):
 @once_and_for_good
 def test_recovery_then_flushes_and_merges(kind, persistent):
     setup = Setup(memtable_size=4_096, cache_size=1_024)
-    faults = Scenario.after_a_kill("busy", setup, rounds=1).fail_each(kind, persistent=persistent)
+    # The name is the seed. With this one, closing finds something to flush.
+    faults = Scenario.after_a_kill("busy 4", setup, rounds=1).fail_each(kind, persistent=persistent)
     assert {"_open", "flush", "_compact", "_close"} <= {fault.asker for fault in faults}
 
 
