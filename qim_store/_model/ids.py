@@ -44,7 +44,7 @@ def conversation_key(tenant: int, conversation: object) -> bytes:
     if not isinstance(conversation, str):
         expected = "the result of qim_store.direct() or qim_store.group()"
         raise checks.wrong_type("conversation", expected, conversation)
-    return parse_conversation(tenant, conversation)
+    return parse_conversation(tenant, str.__str__(conversation))  # a subclass may not hash
 
 
 @lru_cache(maxsize=_KEYS_CACHED)

@@ -22,6 +22,7 @@ from qim_store.lsm._version import Memtable, Run, Tree, Version
 PARTITION_COUNT = 4_096
 _TIMED_TREES = (Tree.CLAIMS, Tree.MESSAGES)  # their stamps are times of expiry
 _TIMED_PARTITIONS = 4
+_WAL_REUSES_MAX = 7  # or a recalled body in the tail of a long log could stay for ever
 
 Change = Mapping[Tree, tuple[Sequence[Run], Run | None]]  # the runs that go, and the one that comes
 
@@ -44,6 +45,7 @@ class Catalog:
         self.manifest = manifest
         self.on_change: Callable[[], None] = lambda: None
         self.spare_wal = 0  # a flushed log, which is kept to be written over
+        self._spare_reuses = 0
         self._settings = settings
         self._options = options
         self._reader = reader
@@ -138,8 +140,9 @@ class Catalog:
         """This comes last: until the manifest was durable, a crash would have needed them."""
         names = [run.name for run in gone]
         if flushed and flushed.wal:
-            if flushed.size >= self._settings.memtable_size and not self.spare_wal:
-                self.spare_wal = flushed.wal
+            is_busy = flushed.size >= self._settings.memtable_size
+            if is_busy and not self.spare_wal and flushed.wal_reuses < _WAL_REUSES_MAX:
+                self.spare_wal, self._spare_reuses = flushed.wal, flushed.wal_reuses
             else:
                 names.append(wal_name(flushed.wal))
         await self._workers.run(lambda: list(map(self.directory.discard, names)))
@@ -147,8 +150,13 @@ class Catalog:
             self._retiring.add(task := asyncio.create_task(self._close_runs(gone)))
             task.add_done_callback(self._retiring.discard)
 
-    async def drop_spare_wal(self) -> None:
+    def take_spare_wal(self) -> tuple[int, int]:
+        """Its number and how many logs its file has held, or zeros."""
         spare, self.spare_wal = self.spare_wal, 0
+        return spare, spare and self._spare_reuses + 1
+
+    async def drop_spare_wal(self) -> None:
+        spare, _ = self.take_spare_wal()
         if spare:
             await self._workers.run(partial(self.directory.discard, wal_name(spare)))
 

@@ -75,6 +75,7 @@ class LsmMessageStore(MessageStore):
         await self._engine.admit()
         async with self._lock:
             conversations = [commit.conversation for commit in commits]
+            ids.check_keys(conversations)
             keys = [key for commit in commits for key in commit.claims]
             writes, heads, claims = self._last_seen
             if (

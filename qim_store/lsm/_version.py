@@ -35,6 +35,7 @@ class Memtable:
         self.size = 0  # in memory, or in the log if that is more
         self.logged_bytes = 0
         self.wal = 0
+        self.wal_reuses = 0  # how many logs its file held before this one
         self.next_wal = 0  # set once its last group is durable, and it may be flushed
 
     def hidden_bytes(self, tree: Tree) -> int:

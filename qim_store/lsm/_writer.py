@@ -57,7 +57,7 @@ class Writer:
         check_open: Callable[[], None],
     ) -> None:
         self.memtable = Memtable()
-        self.failure: Exception | None = None
+        self.failure: BaseException | None = None
         self.filled_a_memtable = False
         self._settings = settings
         self._enough_bytes = min(_GATHER_ENOUGH_BYTES, settings.memtable_size // 16)
@@ -73,6 +73,7 @@ class Writer:
         self._syncing: _Group | None = None
         self._gathering = False
         self._freeze_wanted = False
+        self._diverged = False  # the memtable may lack part of a group, so no more is shown
         self._room = asyncio.Event()
 
     async def start(self) -> None:
@@ -113,26 +114,27 @@ class Writer:
         self.check_writable()
         group, memtable = self._open, self.memtable
         idle = not self._gathering and self._syncing is None
-        early = last and idle and len(ops) >= self._enough_bytes
+        room = self._settings.memtable_size - memtable.size
+        early = last and idle and self._enough_bytes <= len(ops) < room
         try:
-            if not (memtable.accepts(ops) if early else memtable.apply(group.number, ops)):
-                raise InvalidArgument("a key or a value is too large, or is not bytes")
-        except MemoryError as error:
+            if valid := memtable.accepts(ops) if early else memtable.apply(group.number, ops):
+                group.ops.append(ops)
+                group.size += len(ops)
+                if on_durable is not None:
+                    group.callbacks.append(on_durable)
+                if early:
+                    self._commit()
+                    memtable.apply(group.number, ops)  # while the disk works
+                elif idle:
+                    self._commit_soon()
+        except BaseException as error:  # no memory, or an interrupt: log and memtable may differ
+            self._diverged = True
             self.fail(error)
-            raise self._refusal() from error
-        group.ops.append(ops)
-        group.size += len(ops)
-        if on_durable is not None:
-            group.callbacks.append(on_durable)
-        if early:
-            try:
-                self._commit()
-                memtable.apply(group.number, ops)  # while the disk works
-            except MemoryError as error:
-                self.fail(error)
-                raise self._doubt() from error
-        elif idle:
-            self._commit_soon()
+            if isinstance(error, MemoryError):
+                raise (self._doubt() if early else self._refusal()) from error
+            raise
+        if not valid:
+            raise InvalidArgument("a key or a value is too large, or is not bytes")
 
     async def barrier(self) -> None:
         if self.failure is not None:
@@ -172,7 +174,7 @@ class Writer:
             self.memtable.wal = next_wal = self._catalog.new_file_number()
             self._catalog.set_memtables([self.memtable, *memtables])
             if full and not self._freeze_wanted:
-                spare, self._catalog.spare_wal = self._catalog.spare_wal, 0
+                spare, self.memtable.wal_reuses = self._catalog.take_spare_wal()
                 self.memtable.size = int(spare > 0)  # the old bytes must be flushed away too
             self.filled_a_memtable |= full
         self._freeze_wanted = False
@@ -193,8 +195,7 @@ class Writer:
         self._syncing = None
         if error is not None:
             self.fail(error)
-        # After running out of memory, the memtable may hold only part of the group.
-        if error is not None or isinstance(self.failure, MemoryError):
+        if error is not None or self._diverged:
             self._answer(group, failed=True)
             return
         self._reader.durable_group = group.number
@@ -218,7 +219,7 @@ class Writer:
             else:
                 waiter.set_result(None)
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: BaseException) -> None:
         if self.failure is None:
             logger.error("%s can't be written any more: %r", self._catalog.directory.path, error)
             self.failure = error

@@ -2,6 +2,7 @@
 
 import os
 import random
+from array import array
 
 import pytest
 
@@ -107,3 +108,17 @@ async def test_the_cache_keeps_to_its_size(tmp_path):
         await engine_of(im).flush()
         assert len((await im.sync(2, limit=10_000)).events) == 5_000
         assert 64 * 1024 < lib.qim_cache_bytes(engine_of(im).catalog.version.cache) <= 128 * 1024
+
+
+@in_a_loop
+async def test_the_batch_that_fills_a_memtable_is_its_last(tmp_path):
+    async with qim_store.open_mailbox_store(url_of(tmp_path, "memtable_size=1MiB")) as store:
+        engine, fence = engine_of(store), await store.claim_shard(0)
+        for start in range(0, 1_000, 140):
+            batch = [
+                qim_store.Delivery(n.to_bytes(16), bytes(32), n, 0, array("Q", [1]), bytes(8_000))
+                for n in range(start, start + 140)
+            ]
+            await store.apply_dispatches(fence, batch)
+            assert max(table.size for table in engine.catalog.version.memtables) < 2 << 20
+            await engine.maintenance.idle()

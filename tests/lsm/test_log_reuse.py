@@ -2,6 +2,7 @@
 
 import os
 from array import array
+from itertools import count
 
 import pytest
 
@@ -55,7 +56,8 @@ async def test_a_store_that_goes_quiet_keeps_no_old_log(tmp_path):
         engine, fence, sent = engine_of(store), await store.claim_shard(0), []
         # Until there is a spare log, and the live one is reused and has nothing new in it.
         while not (engine.catalog.spare_wal and engine.writer.memtable.size == 1):
-            assert (n := len(sent)) < 1_000
+            n = len(sent)
+            assert n < 1_000
             sent.append(os.urandom(1_000))
             delivery = Delivery(n.to_bytes(16), bytes(32), n, 0, array("Q", [1]), sent[-1])
             await store.apply_dispatches(fence, [delivery])
@@ -66,3 +68,22 @@ async def test_a_store_that_goes_quiet_keeps_no_old_log(tmp_path):
         assert [log.stat().st_size < 1_000 for log in logs(tmp_path)] == [True]
         page = await store.range_scan(MailboxRangeQuery(0, 1, max_items=1_000))
         assert [entry.payload for entry in page.entries] == sent
+
+
+@in_a_loop
+async def test_a_busy_store_retires_the_tail_of_a_long_log(tmp_path):
+    secret = os.urandom(32)
+    async with qim_store.open_mailbox_store(url_of(tmp_path, "memtable_size=16KiB")) as store:
+        engine, fence = engine_of(store), await store.claim_shard(0)
+        payloads = [[bytes(8_000)] * 40 + [secret]] + [[bytes(4_000)]] * 120
+        offsets, held = count(), []
+        for batch in payloads:
+            deliveries = [
+                Delivery((n := next(offsets)).to_bytes(16), bytes(32), n, 0, array("Q", [1]), p)
+                for p in batch
+            ]
+            await store.apply_dispatches(fence, deliveries)
+            await engine.maintenance.idle()
+            held.append(any(secret in log.read_bytes() for log in logs(tmp_path)))
+        assert held[20]
+        assert not held[-1]

@@ -81,12 +81,15 @@ async def test_a_thread_that_fails_to_start_is_tried_again(tmp_path, monkeypatch
         assert len((await im.history(1, CHAT)).messages) == 1
 
 
+@pytest.mark.parametrize(
+    ("mishap", "raised"), [(MemoryError, OutcomeUnknown), (KeyboardInterrupt, KeyboardInterrupt)]
+)
 @in_a_loop
-async def test_running_out_of_memory_during_a_sync_shows_no_part_of_the_write(
-    tmp_path, monkeypatch
+async def test_a_write_cut_short_during_its_sync_shows_no_part_of_itself(
+    tmp_path, monkeypatch, mishap, raised
 ):
-    def starved(*_):
-        raise MemoryError
+    def cut_short(*_):
+        raise mishap
 
     query = MailboxRangeQuery(0, 1)
     batch = [
@@ -95,8 +98,8 @@ async def test_running_out_of_memory_during_a_sync_shows_no_part_of_the_write(
     async with qim_store.open_mailbox_store(url_of(tmp_path)) as store:
         fence = await store.claim_shard(0)
         with monkeypatch.context() as patch:
-            patch.setattr(Memtable, "apply", starved)
-            with pytest.raises(OutcomeUnknown):
+            patch.setattr(Memtable, "apply", cut_short)
+            with pytest.raises(raised):
                 await store.apply_dispatches(fence, batch)
         await until(lambda: engine_of(store).writer._syncing is None)
         assert (await store.range_scan(query)).covered_through_seq == 0
