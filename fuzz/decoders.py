@@ -29,6 +29,7 @@ class Files(Directory):
     def __init__(self, contents):
         super().__init__(None, "store")
         self.read = contents.get
+        self.exists = contents.__contains__
 
 
 def token_text(data, sealed):
