@@ -154,32 +154,39 @@ async def check_recovery(im, answers):
     assert (lists[3][0].read_seq, lists[3][0].unread) == (2, Unread(1, True, 0))
 
 
-async def crash_at_each_call(harness, shards, counted, after):
+async def crash_at_each_call(harness, shards, counted, after, wanted):
     """Each run has a tenant of its own on one store, which so goes through all the crashes."""
-    storage, fatal = await Storage.open(harness, shards=shards), set()
-    for number in count():
-        crash = Crash(storage.stores, counted, number, after)
-        answers = await run_until_crash(harness, storage, number, crash)
+    storage, fatal, tenants = await Storage.open(harness, shards=shards), set(), count()
+
+    async def crash_at(counted, number):
+        crash, tenant = Crash(storage.stores, counted, number, after), next(tenants)
+        answers = await run_until_crash(harness, storage, tenant, crash)
         await storage.restart()
         async with await harness.start(storage.stores) as im:
             try:
-                await check_recovery(im.tenant(number), answers)
+                await check_recovery(im.tenant(tenant), answers)
             except Exception as error:
                 error.add_note(f"the crash was at call {number}, {crash.at}")
                 raise
-        if crash.calls + _SPREAD <= number:
-            break
         fatal.add(crash.at)  # None for a read that was still waiting at the end
+        return crash.calls
+
+    for number in count():
+        if await crash_at(counted, number) + _SPREAD <= number:
+            break
+    # Real threads shift the numbering from run to run, so the sweep can step over a rare call.
+    for name in sorted(wanted):
+        await crash_at(name.__eq__, 0)
     return fatal - {None}
 
 
 @pytest.mark.parametrize("after", [False, True], ids=["before", "after"])
 class TestCrashes(OnEachLayout):
     async def test_a_crash_at_any_call_loses_and_repeats_nothing(self, harness, after):
-        fatal = await crash_at_each_call(harness, 1, lambda name: True, after)
-        assert fatal >= WRITES | {"swap_fact", "load", "read", "barrier", "hand_over", "release"}
+        wanted = WRITES | {"swap_fact", "load", "read", "barrier", "hand_over", "release"}
+        assert await crash_at_each_call(harness, 1, lambda name: True, after, wanted) >= wanted
 
     @only_on("memory", "lsm")
     async def test_a_crash_at_any_write_to_many_shards(self, harness, after):
         # Reads are left out: there are hundreds, and each falls between two of these.
-        assert await crash_at_each_call(harness, 64, WRITES.__contains__, after) == WRITES
+        assert await crash_at_each_call(harness, 64, WRITES.__contains__, after, WRITES) == WRITES
