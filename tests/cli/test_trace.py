@@ -176,7 +176,7 @@ def test_what_is_assumed_is_said(read, text, note):
         ("1 2 100\nto from time\n3 4 200\n", 2, "the sender 'to' is not an integer"),
         (PLAIN + "1 2\0 3\n", 3, "not a text file"),
         (PLAIN + "1" * 200_000, 3, "longer than"),
-        (gzip.compress(PLAIN.encode())[:-4], 3, "gzip data is damaged"),
+        (gzip.compress(PLAIN.encode(), mtime=0)[:-4], 3, "gzip data is damaged"),
         (b"\x1f\x8bnot really gzip", 1, "gzip data is damaged"),
         (b"PK\x03\x04...", None, "save it as CSV"),
     ],
