@@ -1,8 +1,10 @@
 import json
 import pstats
 import shutil
+import sqlite3
 import subprocess
 import sys
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -10,6 +12,9 @@ import pytest
 import qim_store
 from qim_servers.cli.bench import contenders
 from qim_servers.cli.bench.catalog import WORKLOADS
+from qim_servers.cli.bench.chat.on_messenger import OnMessenger
+from qim_servers.cli.bench.chat.script import Script
+from qim_servers.cli.bench.mailbox.on_store import OnStore
 from qim_store.lsm._mailboxes import LsmMailboxStore
 
 TINY = ("--scale", "0.001", "--rounds", "1")
@@ -151,6 +156,80 @@ def test_a_store_that_reads_back_wrongly_fails(bench, lsm, tmp_path, monkeypatch
     assert not list(tmp_path.iterdir())
 
 
+def test_a_store_whose_pages_are_short_only_during_writes_fails(bench, lsm, monkeypatch):
+    read = OnStore.read_pages  # the check at the end uses `scan`
+
+    async def short(self, queries, latencies_s):
+        return await read(self, [(user, after + 100) for user, after in queries], latencies_s)
+
+    monkeypatch.setattr(OnStore, "read_pages", short)
+    result, _ = bench("--store", lsm, "--workload", "mixed", "--in-process")
+    assert result.status == 1
+    assert "check failed: mixed" in result.err
+
+
+def test_a_store_that_delivers_after_the_clock_stops_fails(bench, lsm, monkeypatch):
+    read, close, closed = OnMessenger.mailbox, OnMessenger.close, []
+
+    async def late(self, user):
+        return await read(self, user) if closed else []
+
+    monkeypatch.setattr(OnMessenger, "mailbox", late)
+    monkeypatch.setattr(OnMessenger, "close", lambda self: closed.append(self) or close(self))
+    result, _ = bench("--store", lsm, "--workload", "send-group", "--in-process")
+    assert result.status == 1
+    assert "when the clock stopped" in result.err
+
+
+def test_rocksdb_is_timed_through_its_flush_but_not_its_compactions(bench, lsm, no_redis, tmp_path):
+    """A store's `close` abandons its merges, so it doesn't pay for them either."""
+    bench("--store", lsm, "--peers", "--workload", "direct", "--profile", tmp_path / "profile")
+    timed = pstats.Stats(str(tmp_path / "profile")).stats
+    assert not [name for _, _, name in timed if "time.sleep" in name]
+    assert "settle" in {name for file, _, name in timed if file.endswith("on_rocksdb.py")}
+
+
+def test_concurrent_sends_are_timed_through_the_close(bench, lsm, tmp_path):
+    bench("--store", lsm, "--peers", "--workload", "send-group", "--profile", tmp_path / "profile")
+    timed = pstats.Stats(str(tmp_path / "profile")).stats
+    closed = {Path(file).name for file, _, name in timed if name == "close"}
+    assert {"on_messenger.py", "on_sqlite.py"} <= closed
+
+
+def test_a_huge_cap_does_not_make_a_huge_timetable(bench, monkeypatch):
+    sends = Script.sends
+
+    def bounded(self, chats, count):
+        assert count < 100_000
+        return sends(self, chats, count)
+
+    monkeypatch.setattr(Script, "sends", bounded)
+    result, _ = bench(
+        "--store", "memory://", "--workload", "big-group", "--cap", "1e9", "--in-process"
+    )
+    assert result.status == 0
+
+
+@pytest.mark.parametrize(
+    ("method", "error", "said"),
+    [
+        ("on_sqlite.SqlitePeer.write", sqlite3.OperationalError("disk is full"), "disk is full"),
+        ("on_rocksdb.RocksPeer.write", Exception("IO error: No space"), "No space"),
+        ("on_lmdb.LmdbPeer.write", MemoryError(), "lower --scale"),
+    ],
+)
+def test_running_out_of_room_is_no_traceback(
+    bench, lsm, no_redis, monkeypatch, method, error, said
+):
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(f"qim_servers.cli.bench.peers.{method}", fail)
+    result, _ = bench("--store", lsm, "--peers", "--workload", "direct", "--in-process")
+    assert result.status == 2
+    assert said in result.err.splitlines()[-1]
+
+
 def test_a_peer_that_skips_deduplication_fails(bench, lsm, no_redis, monkeypatch):
     monkeypatch.setattr("qim_servers.cli.bench.peers.on_rocksdb.unseen", lambda batch, _: batch)
     result, _ = bench("--store", lsm, "--peers", "--workload", "direct", "--in-process")
@@ -169,6 +248,8 @@ def test_a_peer_that_skips_deduplication_fails(bench, lsm, no_redis, monkeypatch
         ("--store chat", "no scheme"),
         ("--store memory:// --workload nosuch", "choose from direct"),
         ("--store memory:// --scale 0", "--scale"),
+        ("--store memory:// --workload direct --scale 1e300", "--scale"),
+        ("--store memory:// --workload polls --scale .001 --json a.svg --plot ./a.svg", "two"),
         ("--store memory:// --cap nan", "--cap"),
         ("--store memory:// --rounds 0", "--rounds"),
         ("--store memory:// --plot plot.txt", ".png"),

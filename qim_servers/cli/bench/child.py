@@ -7,7 +7,7 @@ import pickle
 import sys
 from importlib import import_module
 
-from qim_servers.cli.bench.catalog import WORKLOADS
+from qim_servers.cli.bench.catalog import ENGINES, WORKLOADS, engine_of
 from qim_servers.cli.bench.job import Answer, CheckFailed, Job
 from qim_servers.cli.bench.meter import Meter
 from qim_servers.cli.failures import explain
@@ -24,13 +24,23 @@ def perform(job: Job, profiler: cProfile.Profile | None = None) -> Answer:
         return Answer(asyncio.run(workload(job, Meter(profiler))))
     except (CheckFailed, CorruptEntry) as failure:
         return Answer(check_failure=str(failure))
+    except MemoryError:
+        return Answer(error="out of memory; lower --scale")
     except Exception as error:
+        if job.url is None and _is_from_engine(error, job.contender):
+            return Answer(error=str(error))
         if (explanation := explain(error)) is None:
             raise
         return Answer(error=explanation)
     finally:
         gc.unfreeze()
         gc.enable()
+
+
+def _is_from_engine(error: Exception, peer: str) -> bool:
+    """Such as a full disk. RocksDB's errors are of the class `Exception` itself."""
+    package = type(error).__module__.partition(".")[0]
+    return type(error) is Exception or package == ENGINES[engine_of(peer)].module
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from qim_servers.cli.bench.summary import summarize
 from qim_servers.cli.failures import EXIT_CHECK_FAILED, CommandError
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_MAX_SCALE = 10_000  # the inputs alone would take terabytes
 
 
 def bench(
@@ -71,6 +72,8 @@ def bench(
     """Run the same workloads on each store, and check what they wrote."""
     names = _workloads(workload)
     _check_positive("--scale", scale)
+    if scale > _MAX_SCALE:
+        raise CommandError(f"--scale must be at most {_MAX_SCALE:,}, not {scale:g}")
     _check_positive("--cap", cap)
     _check_outputs(json_file, plot_file, profile_file)
     contenders.require("numpy", *(["matplotlib"] if plot_file else []))
@@ -132,7 +135,10 @@ def _check_outputs(json_file: Path | None, plot_file: Path | None, profile: Path
     """Now, rather than after a quarter of an hour."""
     if plot_file is not None and plot_file.suffix.lower() not in _PLOT_SUFFIXES:
         raise CommandError(f"{plot_file}: a plot's name ends in {', '.join(_PLOT_SUFFIXES)}")
-    for path in filter(None, (json_file, plot_file, profile)):
+    paths = list(filter(None, (json_file, plot_file, profile)))
+    for path in paths:
+        if sum(os.path.realpath(path) == os.path.realpath(other) for other in paths) > 1:
+            raise CommandError(f"{path}: two outputs can't share a file")
         is_writable = os.access(path if path.exists() else path.parent, os.W_OK)
         if path.is_dir() or not path.parent.is_dir() or not is_writable:
             raise CommandError(f"{path}: a file can't be written there")

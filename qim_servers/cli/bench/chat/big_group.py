@@ -18,6 +18,7 @@ _MEMBERS = 100_000
 _BIG_SENDS = 10
 _DIRECT_PERIOD_S = 0.001
 _PAUSE_S = 0.1
+_LONGEST_FANOUT_S = 10  # the timetable is built beforehand, so a huge cap must not size it
 
 
 class _Span(NamedTuple):
@@ -61,7 +62,8 @@ async def big_group(job: Job, meter: Meter) -> list[Sample]:
     everyone, big_sends = group(1, range(1, members + 1)), job.scaled(_BIG_SENDS, 2)
     pause_s = max(_PAUSE_S * min(1, job.scale), 10 * _DIRECT_PERIOD_S)
     alone_s = 2 * pause_s * big_sends
-    directs = round((2 * alone_s + job.write_s) / _DIRECT_PERIOD_S)
+    fanning_out_s = min(job.write_s, big_sends * _LONGEST_FANOUT_S)
+    directs = round((2 * alone_s + fanning_out_s) / _DIRECT_PERIOD_S)
     sends = script.sends([everyone], big_sends)
     ledger = Ledger(subject, sends + script.sends(script.pairs(members, members // 100), directs))
     timetable = _Timetable(ledger, range(big_sends, len(ledger.sends)))

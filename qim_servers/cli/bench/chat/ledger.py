@@ -58,6 +58,13 @@ class Ledger:
                 raise CheckFailed("two messages of a conversation were given the same seq")
         return chats
 
+    async def check_delivered(self, index: int) -> None:
+        """Looks at once, where `check` would give an unfinished fanout time to catch up."""
+        send = self.sends[index]
+        user = next(user for user in reversed(send.chat.members) if user != send.sender)
+        if self.seen(index) not in await self._subject.mailbox(user):
+            raise CheckFailed(f"user {user}'s mailbox lacked a message when the clock stopped")
+
     async def check(self, job: Job) -> int:
         """Retries a send, then reads mailboxes. Returns how many entries they held."""
         first = next(index for index, seq in enumerate(self.seqs) if seq)

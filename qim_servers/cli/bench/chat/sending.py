@@ -62,10 +62,13 @@ async def _concurrent(
         with meter.timing():
             latencies_s = await ledger.send_concurrently(range(len(sends)), job.write_s)
             await subject.settle()
+        await ledger.check_delivered(len(latencies_s) - 1)
+        if job.directory is not None:
+            with meter.timing():
+                await subject.close()  # the flush or checkpoint that the sends have run up
         sample = meter.sample(len(latencies_s), latencies_s)
         sample.share_written = len(latencies_s) / len(sends)
         if job.directory is not None:
-            await subject.close()
             sample.bytes_per_entry = files.size_bytes(job.path) / ledger.entries()
             await subject.open()
         sample.entries_checked = await ledger.check(job)

@@ -37,6 +37,7 @@ class OnPeer(Subject):
         self._peer.settle()
 
     async def resume(self) -> int:
+        self._peer.wait_for_compaction()
         return self._peer.size_bytes()
 
     async def scan(self, user: int, after_seq: int, limit: int) -> list[Entry]:
@@ -53,10 +54,10 @@ class OnPeer(Subject):
 
     async def write_and_read(
         self, prepared: Batch, queries: Sequence[Query], latencies_s: "array[float]"
-    ) -> None:
+    ) -> int:
         """In turn, since a peer's calls block. No page's latency includes a wait for the write."""
         self._peer.write(prepared)
-        await self.read_pages(queries, latencies_s)
+        return await self.read_pages(queries, latencies_s)
 
     async def close(self) -> None:
         if hasattr(self, "_peer"):

@@ -74,15 +74,16 @@ class OnStore(Subject):
 
     async def write_and_read(
         self, prepared: _ByShard, queries: Sequence[Query], latencies_s: "array[float]"
-    ) -> None:
-        writing = asyncio.create_task(self.write(prepared))
+    ) -> int:
+        writing, entries = asyncio.create_task(self.write(prepared)), 0
         try:
             for query in queries:
                 if not writing.done():
                     await asyncio.sleep(0)  # a cached read never yields to the write
-                await self.read_pages((query,), latencies_s)
+                entries += await self.read_pages((query,), latencies_s)
         finally:
             await writing
+        return entries
 
     async def close(self) -> None:
         await self._store.close()

@@ -77,7 +77,7 @@ async def mixed(job: Job, meter: Meter) -> list[Sample]:
         for at in range(preloaded, len(batches))
         for users in [chance.choices(everyone, k=_MIXED_PAGES_PER_BATCH)]
     ]
-    latencies_s, written = array("d"), preloaded
+    latencies_s, found = array("d"), array("q")
     meter.workload_is_built()
     async with subject:
         for batch in batches[:preloaded]:
@@ -85,15 +85,25 @@ async def mixed(job: Job, meter: Meter) -> list[Sample]:
         with meter.timing():
             deadline = perf_counter() + job.write_s
             for batch, queries in steps:
-                await subject.write_and_read(batch, queries, latencies_s)
-                written += 1
+                found.append(await subject.write_and_read(batch, queries, latencies_s))
                 if perf_counter() > deadline:
                     break
         meter.add_server(subject.server_pid())
         sample = meter.sample(len(latencies_s), latencies_s)
-        sample.share_written = (written - preloaded) / len(steps)
+        sample.share_written, written = len(found) / len(steps), preloaded + len(found)
+        boxes = traffic.mailboxes(written, everyone)
+        for at, (entries, (_, queries)) in enumerate(zip(found, steps, strict=False), preloaded):
+            # A page may or may not show the batch that was in flight.
+            least, most = (_entries(boxes, queries, traffic.last_seq(n)) for n in (at, at + 1))
+            _expect(entries, min(max(entries, least), most))
         sample.entries_checked = await check(job, subject, traffic, written)
     return [sample]
+
+
+def _entries(boxes: dict[int, Column], queries: Sequence[Query], last_seq: int) -> int:
+    """How many these pages hold once everything up to `last_seq` is written."""
+    spans = (boxes[user].searchsorted((after, last_seq), "right") for user, after in queries)
+    return sum(min(int(end - start), PAGE_ENTRIES) for start, end in spans)
 
 
 def _deep(job: Job) -> Shape:
@@ -107,6 +117,7 @@ async def _fill(subject: Subject, traffic: Traffic) -> None:
     for batch in traffic.batches():
         await subject.write(subject.prepare(batch))
     await subject.flush()
+    await subject.resume()
 
 
 async def _readers(job: Job) -> tuple[Traffic, Subject, dict[int, Column]]:

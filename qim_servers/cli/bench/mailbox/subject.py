@@ -45,7 +45,8 @@ class Subject(ABC):
     @abstractmethod
     async def write_and_read(
         self, prepared: Any, queries: Sequence[Query], latencies_s: "array[float]"
-    ) -> None: ...
+    ) -> int:
+        """Returns how many entries were read."""
 
     @abstractmethod
     async def close(self) -> None:

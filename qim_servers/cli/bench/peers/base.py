@@ -49,7 +49,10 @@ class Peer(ABC):
     def close(self) -> None: ...
 
     def settle(self) -> None:  # noqa: B027
-        """Finish deferred work (checkpoint, flush, compaction) so that it can be timed."""
+        """Checkpoint or flush what is only in a log. Timed."""
+
+    def wait_for_compaction(self) -> None:  # noqa: B027
+        """Not timed, because a store's `close` abandons its merges."""
 
     def server_pid(self) -> int | None:
         """The process, other than this one, whose memory counts as the peer's."""

@@ -119,7 +119,7 @@ class RedisPeer(Peer):
         seqs, bodies = reply
         return list(zip(struct.unpack(f">{len(bodies)}Q", seqs), bodies, strict=True))
 
-    def settle(self) -> None:
+    def wait_for_compaction(self) -> None:
         while self.client.info("persistence")["aof_rewrite_in_progress"]:
             time.sleep(0.005)
 

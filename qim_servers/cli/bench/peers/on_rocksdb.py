@@ -103,6 +103,8 @@ class RocksPeer(Peer):
         families = (self.box, self.seen, self.body)
         for family in families:
             family.flush(True)
+
+    def wait_for_compaction(self) -> None:
         # "compaction-pending" can stay set for ever, so wait for a quiet spell instead.
         quiet = 0
         while quiet < 4:
