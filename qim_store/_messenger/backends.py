@@ -1,6 +1,5 @@
 """Finds the backend for a URL, and puts together the stores of one or several."""
 
-from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from importlib.metadata import EntryPoint, entry_points
 from typing import TypeVar
@@ -23,7 +22,12 @@ from qim_store.contracts import (
 )
 
 ENTRY_POINT_GROUP = "qim_store.backends"
-_BUILT_IN = {"memory": "qim_store.memory:open_backend", "lsm": "qim_store.lsm:open_backend"}
+_BUILT_IN = {
+    "memory": "qim_store.memory:open_backend",
+    "lsm": "qim_store.lsm:open_backend",
+    "redis": "qim_store.redis_lua:open_backend",
+    "rediss": "qim_store.redis_lua:open_backend",
+}
 
 S = TypeVar("S", bound=Store)
 
@@ -109,8 +113,3 @@ def _another(option: str) -> ConfigError:
         f"this store was created with another {option}= than the one given, or that one has "
         "been wiped; open it with the same URLs as before"
     )
-
-
-def backends_of(stores: Stores) -> Sequence[Backend]:
-    found = (stores.mailboxes.backend, stores.messages.backend, stores.log.backend)
-    return list(dict.fromkeys(found))

@@ -28,19 +28,33 @@ T = TypeVar("T")
 
 class _LoopThread:
     def __init__(self) -> None:
-        self._pid = os.getpid()
+        self.survives_fork = False
+        self._stopping = False
+        self._fork_locks: dict[int, threading.Lock] = {}  # by process: a copied one may be held
+        self._start()
+
+    def _start(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._lock = threading.Lock()  # no call may slip in after the loop was told to stop
-        self._stopping = False
         self._thread = threading.Thread(target=self._run, name="qim-store", daemon=True)
         self._thread.start()
+        self._pid = os.getpid()
 
-    def call(self, function: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        if os.getpid() != self._pid:
+    def _start_in_child(self) -> None:
+        if not self.survives_fork:
             raise StoreLocked(
                 f"this store was opened by process {self._pid}, before a fork; "
                 "open it after forking, in one process"
             )
+        with self._fork_locks.setdefault(os.getpid(), threading.Lock()):
+            if self._stopping:
+                raise StoreClosed("this store was closed; open it again")
+            if os.getpid() != self._pid:
+                self._start()
+
+    def call(self, function: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        if os.getpid() != self._pid:
+            self._start_in_child()
         with self._lock:
             if self._stopping:
                 raise StoreClosed("this store was closed; open it again")
@@ -191,6 +205,7 @@ def open_blocking(url: str, **options: Unpack[Options]) -> BlockingMessenger:
     except BaseException:
         thread.stop(None)
         raise
+    thread.survives_fork = messenger._core.survives_fork
     handle = BlockingMessenger(messenger, thread)
     weakref.finalize(handle, thread.stop, messenger)
     return handle

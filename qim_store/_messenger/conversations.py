@@ -11,7 +11,7 @@ from qim_store._model.errors import CorruptEntry
 from qim_store._model.records import MessageRecord
 from qim_store._model.results import ConversationItem, ConversationKind, ConversationPage
 from qim_store._model.visibility import Access
-from qim_store.contracts import Head, MailboxRangeQuery, Transition
+from qim_store.contracts import Head, MailboxRangeQuery, Transition, unbroken
 
 _STEP = 2_048
 _ACTIVITY_BYTES = 16
@@ -26,7 +26,8 @@ async def conversations(
 ) -> ConversationPage:
     scope = cursors.conversations_scope(tenant, user, device.encode())
     if page_token is None:
-        below, cursor = None, await _starting_cursor(core, tenant, user, device)
+        with unbroken():
+            below, cursor = None, await _starting_cursor(core, tenant, user, device)
     else:
         content = core.signer.unseal("page_token", scope, page_token)
         below, cursor = content[:_PLACE_BYTES], content[_PLACE_BYTES:].decode()

@@ -2,17 +2,18 @@
 
 import asyncio
 import os
+import weakref
 from contextlib import AsyncExitStack
 from itertools import count
 
-from qim_store._messenger.backends import backends_of
 from qim_store._messenger.options import Settings
 from qim_store._model.constants import CLOCK_REGRESSION_REJECT_MS
-from qim_store._model.cursors import SECRET_BYTES, Signer
+from qim_store._model.cursors import SECRET_BYTES, SECRET_FACT, Signer
 from qim_store._model.errors import ConfigError, StoreClosed
-from qim_store._model.results import Durability
+from qim_store._model.results import weakest
 from qim_store._pipeline.pipeline import Pipeline
 from qim_store._pipeline.stores import Stores
+from qim_store.contracts._forking import leave_to_parent
 
 
 class Core:
@@ -23,26 +24,34 @@ class Core:
         self._clock_ms = settings.backend.now_ms
         self._latest_ms = 0
         self.signer = Signer(secret)
-        self.pipeline = Pipeline(
-            stores,
-            secret=secret,
-            now_ms=self._clock_ms,
-            dedup_window_ms=settings.dedup_window_ms,
-            mailbox_retention_ms=settings.backend.mailbox_retention_ms,
-        )
-        self._backends = backends_of(stores)
-        offered = {backend.durability for backend in self._backends}
-        self.durability = next(level for level in Durability if level in offered)
+        self._settings = settings
+        self._secret = secret
+        self._backends = stores.backends()
+        self.durability = weakest(backend.durability for backend in self._backends)
+        self.survives_fork = not any(backend.exclusive for backend in self._backends)
         self._cleanup = cleanup
+        self._closing: asyncio.Task[None] | None = None
+        self._settle_in()
+        if self.survives_fork:
+            _SHARED.add(self)
+
+    def _settle_in(self) -> None:
+        """Make all that belongs to one process."""
+        self.pipeline = Pipeline(
+            self.stores,
+            secret=self._secret,
+            now_ms=self._clock_ms,
+            dedup_window_ms=self._settings.dedup_window_ms,
+            mailbox_retention_ms=self._settings.backend.mailbox_retention_ms,
+        )
         self._loop = asyncio.get_running_loop()
         self._pid = os.getpid()
-        self._closing: asyncio.Task[None] | None = None
         self._key_prefix, self._key_numbers = os.urandom(8).hex(), count()
 
     @classmethod
     async def start(cls, stores: Stores, settings: Settings, cleanup: AsyncExitStack) -> "Core":
         """On success the core owns what `cleanup` held."""
-        secret = await stores.registry.fix_fact("secret", os.urandom(SECRET_BYTES))
+        secret = await stores.registry.fix_fact(SECRET_FACT, os.urandom(SECRET_BYTES))
         core = cls(stores, settings, secret, cleanup.pop_all())
         try:
             if settings.reset_clock:
@@ -82,7 +91,11 @@ class Core:
         for backend in self._backends:
             backend.check_open()
         if asyncio.get_running_loop() is not self._loop:
-            raise _wrong_loop()
+            if os.getpid() == self._pid or not self.survives_fork:
+                raise _wrong_loop()
+            self._settle_in()
+            if self._settings.workers:
+                self.pipeline.start_workers_soon()
 
     async def close(self) -> None:
         if os.getpid() != self._pid:
@@ -107,3 +120,12 @@ def _wrong_loop() -> ConfigError:
         "this handle belongs to the event loop that opened it; use open_blocking() "
         "to share one across threads or loops"
     )
+
+
+def _leave_pipelines_to_parent() -> None:
+    for core in _SHARED:
+        leave_to_parent(core.pipeline)
+
+
+_SHARED: weakref.WeakSet[Core] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_leave_pipelines_to_parent)

@@ -1,6 +1,8 @@
 """Turns a mailbox's entries into events, waiting for some if asked to."""
 
+import asyncio
 import time
+from contextlib import suppress
 
 from qim_store._messenger.core import Core
 from qim_store._messenger.messages import with_bodies, without_hidden_edits
@@ -10,15 +12,26 @@ from qim_store._model.records import EVENTS
 from qim_store._model.results import SyncPage
 from qim_store._pipeline.materializer import MailboxPullRequest
 from qim_store._pipeline.signals import wait_for_event
-from qim_store.contracts import MailboxPage
+from qim_store.contracts import MailboxPage, unbroken
 
-_POLL_S = 0.25  # when nothing in this process will say that there is news
+_POLL_S = 0.25  # when nothing will say that there is news
 _RECHECK_S = 30.0  # when something will, unless the shard changes hands
+_HANDOVER_PAUSES_S = 0.01, 0.02, 0.04, 0.08, 0.16, 0.32
 
 
 async def sync(core: Core, request: MailboxPullRequest, wait_s: float) -> SyncPage:
+    with unbroken():  # or a page that was rolled back could get a cursor that still works
+        return await _sync(core, request, wait_s)
+
+
+async def _sync(core: Core, request: MailboxPullRequest, wait_s: float) -> SyncPage:
     tenant, user = request.tenant_id, request.user_id
-    page = await (_long_poll(core, request, wait_s) if wait_s else _pull(core, request))
+    try:
+        page = await (_long_poll(core, request, wait_s) if wait_s else _pull(core, request))
+    except LaneNotReady:
+        if core.stores.mailboxes.backend.exclusive:
+            raise
+        page = await _pull_after_handover(core, request)
     entries = EVENTS.many([entry.payload for entry in page.entries])
     refs = [(e.conversation, e.seq) for e in entries if e.kind in views.MESSAGE_KINDS]
     messages = core.stores.messages
@@ -48,6 +61,15 @@ async def _pull(core: Core, request: MailboxPullRequest) -> MailboxPage:
     return page
 
 
+async def _pull_after_handover(core: Core, request: MailboxPullRequest) -> MailboxPage:
+    """Shards change hands whenever a worker comes or goes, and callers shouldn't see that."""
+    for pause_s in _HANDOVER_PAUSES_S:
+        await asyncio.sleep(pause_s)
+        with suppress(LaneNotReady):
+            return await _pull(core, request)
+    return await _pull(core, request)
+
+
 def _check_delivery(core: Core, request: MailboxPullRequest) -> None:
     shard = core.stores.mailboxes.shard_of(request.tenant_id, request.user_id)
     core.pipeline.check_stages("fanout", f"mailbox/{shard}")
@@ -60,7 +82,7 @@ async def _long_poll(core: Core, request: MailboxPullRequest, wait_s: float) -> 
     with core.pipeline.watchers.watch(request.tenant_id, request.user_id) as woken:
         while True:
             woken.clear()
-            pause_s = _RECHECK_S if core.pipeline.delivers(shard) else _POLL_S
+            pause_s = _RECHECK_S if await core.pipeline.hears_of(shard) else _POLL_S
             try:
                 page = await _pull(core, request)
                 if page.entries or time.monotonic() >= deadline:

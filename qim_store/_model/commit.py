@@ -13,6 +13,7 @@ class Loaded(Struct, frozen=True):
     heads: Sequence[Head | None]
     claims: Sequence[Claim | None]
     unpublished: Sequence[CommitEvent]  # of those conversations, each one's in order
+    seq_floor: int = 0  # sequences up to this may have been given out, and then lost
 
 
 class Commit(Struct, frozen=True, gc=False):

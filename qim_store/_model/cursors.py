@@ -16,6 +16,7 @@ from blake3 import blake3
 from qim_store._model import checks
 from qim_store._model.errors import CursorInvalid, CursorRebased
 
+SECRET_FACT = "secret"  # its name in the registry
 SECRET_BYTES = 32
 STRETCH_TOKEN_BYTES = 8
 _VERSION = b"\x01"

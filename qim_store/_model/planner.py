@@ -46,7 +46,9 @@ class Planner:
         dedup_window_ms: int,
         next_id: Callable[[], bytes],
         claims: dict[bytes, Claim | None],
+        seq_floor: int,
     ) -> None:
+        self._seq_floor = seq_floor
         self._now_ms = now_ms
         self._claims_expire_ms = now_ms + dedup_window_ms
         self._next_id = next_id
@@ -60,6 +62,8 @@ class Planner:
         head = head or visibility.NO_HEAD
         now_ms, audience = self._now_ms, head.membership_version
         version, seq, activity = head.version, head.last_seq, head.activity
+        if seq < self._seq_floor:
+            seq = self._seq_floor
         outcomes: list[Outcome] = []
         events, messages, claims = [], [], {}
         for send in sends:
@@ -144,7 +148,7 @@ class Planner:
             raise PayloadTooLarge(
                 f"the group would have {count:,} members; the limit is {GROUP_MAX_MEMBERS:,}"
             )
-        event_id, seq = self._next_id(), head.last_seq + 1
+        event_id, seq = self._next_id(), max(head.last_seq, self._seq_floor) + 1
         after = replace(
             head, version=head.version + 1, last_seq=seq, membership_version=seq, member_count=count
         )

@@ -1,6 +1,7 @@
 """What the messenger returns: immutable objects with named fields."""
 
 from base64 import b64encode
+from collections.abc import Iterable
 from datetime import datetime
 from enum import StrEnum
 from typing import Any
@@ -22,7 +23,13 @@ class Durability(StrEnum):
     """What an acknowledged write survives. Weakest first."""
 
     MEMORY = "memory"  # nothing beyond the life of the handle
+    VOLATILE = "volatile"  # the handle's end, but nothing that befalls the server
+    BUFFERED = "buffered"  # a crash or a power cut, unless it comes within about two seconds
     SYNCED = "synced"  # a crash or a power cut
+
+
+def weakest(levels: Iterable[Durability]) -> Durability:
+    return min(levels, key=list(Durability).index)
 
 
 class EventKind(StrEnum):

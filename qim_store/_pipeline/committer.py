@@ -25,7 +25,7 @@ from qim_store._model.records import CommitEvent, Head, encode
 from qim_store._pipeline.id_source import IdSource
 from qim_store._pipeline.rosters import Rosters
 from qim_store._pipeline.signals import Backoff
-from qim_store.contracts import OUTBOX, CommitLog, MessageStore
+from qim_store.contracts import OUTBOX, CommitLog, MessageStore, unbroken
 
 _RACES_MAX = 64
 _RECOVERY_BATCH = 1_024
@@ -69,8 +69,9 @@ class Committer:
                 # While the outbox is down, refuse new work rather than pile up more behind it.
                 if self._may_have_backlog:
                     await self._recover()
-                for turns in _first_turns(commands):
-                    await self._run_rounds(turns, decided)
+                with unbroken():
+                    for turns in _first_turns(commands):
+                        await self._run_rounds(turns, decided)
             await self._messages.barrier()
         except QimError as error:
             self._may_have_backlog = True
@@ -86,8 +87,9 @@ class Committer:
 
     async def _recover(self) -> bool:
         for _ in range(_RECOVERY_BATCHES_MAX):
-            events = await self._messages.unpublished(_RECOVERY_BATCH)
-            await self._publish(events)
+            with unbroken():
+                events = await self._messages.unpublished(_RECOVERY_BATCH)
+                await self._publish(events)
             if len(events) < _RECOVERY_BATCH:
                 self._may_have_backlog = False
                 return True
@@ -116,7 +118,7 @@ class Committer:
         senders = await self._member_senders(turns, loaded.heads)
         now_ms, next_id = await self._id_source.ready()
         claims = dict(zip(keys, loaded.claims, strict=True))
-        planner = Planner(now_ms, self._dedup_window_ms, next_id, claims)
+        planner = Planner(now_ms, self._dedup_window_ms, next_id, claims, loaded.seq_floor)
 
         commits: list[Commit] = []
         indexes: list[int] = []

@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
+from msgspec.structs import replace
+
 from qim_store._model.errors import QimError, ReadinessFailed, StoreClosed, Unavailable
 from qim_store._model.records import GroupDispatch
 from qim_store._pipeline.batcher import Batcher
@@ -19,16 +21,17 @@ from qim_store._pipeline.read_marker import ReadMarker
 from qim_store._pipeline.retention import Retention
 from qim_store._pipeline.rosters import Rosters
 from qim_store._pipeline.shard_worker import ShardWorker
+from qim_store._pipeline.sharing import for_each
 from qim_store._pipeline.signals import MailboxWatchers, Pulse
 from qim_store._pipeline.stores import Stores
 from qim_store._pipeline.supervisor import Job, Supervisor
-from qim_store.contracts import OUTBOX, Lease
+from qim_store.contracts import OUTBOX, Lease, unbroken
 
 HOUSEKEEPING_EVERY_S = 1.0
 CATCH_UP_AT_OPEN_S = 5.0
 FINISH_AT_CLOSE_S = 30.0
 _DRAIN_TIMEOUT_S = 10.0
-_POLL_S = 0.05  # for stages that another process runs
+_FIRST_POLL_S, _POLL_S = 0.004, 0.05  # for stages that another process runs
 
 
 class Pipeline:
@@ -63,19 +66,21 @@ class Pipeline:
     async def start_workers(self) -> None:
         """Returns once the shards that it got have replayed, or have had fair time to."""
         # Checked before fanout can append, which would hide that the log was rolled back.
-        for shard in self._shards:
-            marks = await self._stores.mailboxes.lane_watermarks(shard)
-            newest = max(marks, key=lambda mark: replay_from([mark]))
-            (await self._stores.log.bounds(shard)).check(shard, replay_from([newest]))
+        await for_each(self._check_log, self._shards)
         with suppress(Unavailable):  # housekeeping tries again
             await self._committer.recover()
         self._has_workers = True
         await self._supervisor.start()
-        own = {f"mailbox/{shard}" for shard in self._shards if self.delivers(shard)}
+        own = {f"mailbox/{shard}" for shard in self._shards if self._delivers(shard)}
         with suppress(TimeoutError):
             async with asyncio.timeout(CATCH_UP_AT_OPEN_S):
                 while own - self._ready - self._supervisor.stopped.keys():
                     await self._moved.after(self._moved.count, _POLL_S)
+
+    def start_workers_soon(self) -> None:
+        """For a forked child, whose parent has made the checks of `start_workers`."""
+        self._has_workers = True
+        self._supervisor.start_soon()
 
     async def close(self) -> None:
         self._closed = True
@@ -86,8 +91,12 @@ class Pipeline:
         with suppress(QimError):  # the next writer then starts past the whole window
             await self.ids.close()
 
-    def delivers(self, shard: int) -> bool:
-        """Whether this handle will hear of the shard's new entries without asking."""
+    async def hears_of(self, shard: int) -> bool:
+        """Whether the watchers will be woken for the shard's new entries."""
+        followed = await self._stores.mailboxes.follow(shard, self.watchers.hear)
+        return followed or self._delivers(shard)
+
+    def _delivers(self, shard: int) -> bool:
         return self._supervisor.runs(f"mailbox/{shard}")
 
     def check_stages(self, *names: str) -> None:
@@ -100,23 +109,40 @@ class Pipeline:
 
     async def settle(self) -> None:
         """Until reads reflect all that the outbox holds now."""
+        with unbroken():  # after a rollback, the ends that it waits for might never come
+            await self._settle()
+
+    async def _settle(self) -> None:
         log, sessions = self._stores.log, self._stores.sessions
 
         async def fanned_out() -> bool:
             return (await log.bounds(OUTBOX)).checkpoint >= outbox_end
 
-        async def delivered(shard: int, end: int) -> bool:
-            marks = await self._stores.mailboxes.lane_watermarks(shard)
-            return replay_from(marks) >= end and await sessions.checkpoint(shard) >= end
+        async def look(shard: int) -> None:
+            marks, end = await self._stores.mailboxes.lane_watermarks(shard), behind[shard]
+            if replay_from(marks) >= end and await sessions.checkpoint(shard) >= end:
+                del behind[shard]
+
+        async def all_delivered() -> bool:
+            await for_each(look, list(behind))
+            return not behind
 
         outbox_end = (await log.bounds(OUTBOX)).end
         await self._until(fanned_out, "fanout")
-        ends = [(await log.bounds(shard)).end for shard in self._shards]
-        for shard, end in enumerate(ends):
-            stages = f"mailbox/{shard}", f"sessions/{shard}"
-            await self._until(partial(delivered, shard, end), *stages)
+        bounds = await for_each(log.bounds, self._shards)
+        behind = {shard: own.end for shard, own in enumerate(bounds) if own.end}
+        stages = (f"{stage}/{shard}" for shard in behind for stage in ("mailbox", "sessions"))
+        await self._until(all_delivered, *stages)
+
+    async def _check_log(self, shard: int) -> None:
+        # Another handle may be delivering and trimming, so each bound is read on its safe side.
+        first = (await self._stores.log.bounds(shard)).first
+        marks = await self._stores.mailboxes.lane_watermarks(shard)
+        bounds = replace(await self._stores.log.bounds(shard), first=first)
+        bounds.check(shard, max(replay_from([mark]) for mark in marks))
 
     async def _until(self, done: Callable[[], Awaitable[bool]], *stages: str) -> None:
+        poll_s = _FIRST_POLL_S
         while True:
             seen = self._moved.count
             if await done():
@@ -130,7 +156,8 @@ class Pipeline:
             await self._stores.sessions.barrier()
             if await done():
                 return
-            await self._moved.after(seen, _POLL_S)
+            await self._moved.after(seen, poll_s)
+            poll_s = min(2 * poll_s, _POLL_S)
 
     def _jobs(self) -> dict[str, Job]:
         stores = self._stores
@@ -161,6 +188,8 @@ class Pipeline:
             await self._committer.recover()
             await self._retention.trim_logs()
             await self._retention.forget_progress(self._drain)
+            for backend in self._stores.backends():
+                await backend.tidy()
 
     async def _drain(self) -> bool:
         if await self._committer.recover():

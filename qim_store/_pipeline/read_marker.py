@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from qim_store._model.errors import OutcomeUnknown, QimError
 from qim_store._model.records import CommitEvent, Kind, encode
 from qim_store._pipeline.id_source import IdSource
-from qim_store.contracts import OUTBOX, CommitLog, SessionStore
+from qim_store.contracts import OUTBOX, CommitLog, SessionStore, unbroken
 
 Read = tuple[bytes, int, int]  # conversation, user, seq
 
@@ -17,6 +17,11 @@ class ReadMarker:
         self._id_source = id_source
 
     async def mark(self, reads: Sequence[Read]) -> list[None]:
+        with unbroken():
+            await self._mark(reads)
+        return [None] * len(reads)
+
+    async def _mark(self, reads: Sequence[Read]) -> None:
         wanted: dict[tuple[bytes, int], int] = {}
         for conversation, user, seq in reads:
             wanted[conversation, user] = max(seq, wanted.get((conversation, user), 0))
@@ -44,4 +49,3 @@ class ReadMarker:
                     "the read position may or may not have moved; repeat the call. "
                     f"The cause: {error}"
                 ) from error
-        return [None] * len(reads)

@@ -9,6 +9,7 @@ from qim_store._model.constants import (
 )
 from qim_store._model.records import Codec, Record, encode
 from qim_store._pipeline.materializer import replay_from
+from qim_store._pipeline.sharing import for_each
 from qim_store._pipeline.stores import Stores
 from qim_store.contracts import OUTBOX
 
@@ -37,17 +38,20 @@ class Retention:
 
     async def trim_logs(self) -> None:
         """Below each stream's slowest consumer."""
-        log, mailboxes = self._stores.log, self._stores.mailboxes
+        log = self._stores.log
         outbox = await log.bounds(OUTBOX)
         if outbox.first < outbox.checkpoint:
             await log.trim(OUTBOX, outbox.checkpoint)
-        for shard in range(mailboxes.shards):
-            bounds = await log.bounds(shard)
-            if bounds.first < bounds.end:
-                materialized = replay_from(await mailboxes.lane_watermarks(shard))
-                slowest = min(materialized, await self._stores.sessions.checkpoint(shard))
-                if bounds.first < slowest:
-                    await log.trim(shard, slowest)
+        await for_each(self._trim_shard_log, range(self._stores.mailboxes.shards))
+
+    async def _trim_shard_log(self, shard: int) -> None:
+        stores = self._stores
+        bounds = await stores.log.bounds(shard)
+        if bounds.first < bounds.end:
+            materialized = replay_from(await stores.mailboxes.lane_watermarks(shard))
+            slowest = min(materialized, await stores.sessions.checkpoint(shard))
+            if bounds.first < slowest:
+                await stores.log.trim(shard, slowest)
 
     async def forget_progress(self, drain: Callable[[], Awaitable[bool]]) -> None:
         """Forget what was complete a replay window ago.
@@ -63,7 +67,6 @@ class Retention:
                 return
             for shard, offset in enumerate(mark.log_offsets):
                 await mailboxes.forget_progress(shard, offset)
-        offsets = [
-            replay_from(await mailboxes.lane_watermarks(shard)) for shard in range(mailboxes.shards)
-        ]
+        marks = await for_each(mailboxes.lane_watermarks, range(mailboxes.shards))
+        offsets = list(map(replay_from, marks))
         await registry.swap_fact(_MARK, stored, encode(ProgressMark(self._now_ms(), offsets)))

@@ -83,17 +83,29 @@ class MailboxWatchers:
     def wake(self, dispatches: Iterable[GroupDispatch]) -> None:
         if not self._tenants:
             return
-        packed: dict[int, bytes] = {}
+        reached: dict[int, list[bytes]] = {}
         for dispatch in dispatches:
-            if watched := self._tenants.get(dispatch.tenant_id):
-                reached = dispatch.recipients
-                if users.count(reached) > len(watched):  # no Python step for each of a big group
-                    if dispatch.tenant_id not in packed:
-                        packed[dispatch.tenant_id] = users.normalize(array("Q", watched))
-                    reached = users.intersection(packed[dispatch.tenant_id], reached)
-                for user in watched.keys() & users.unpack(reached):
-                    for woken in watched[user]:
-                        woken.set()
+            if dispatch.tenant_id in self._tenants:
+                reached.setdefault(dispatch.tenant_id, []).append(dispatch.recipients)
+        for tenant, audiences in reached.items():
+            self._wake(tenant, audiences)
+
+    def hear(self, news: tuple[int, bytes] | None) -> None:
+        """A NewsListener."""
+        if news is None:
+            self.wake_all()
+        elif news[0] in self._tenants:
+            self._wake(news[0], [users.normalize(news[1])])
+
+    def _wake(self, tenant: int, audiences: Iterable[bytes]) -> None:
+        watched, packed = self._tenants[tenant], None
+        for reached in audiences:
+            if users.count(reached) > len(watched):  # no Python step for each of a big group
+                packed = packed or users.normalize(array("Q", watched))
+                reached = users.intersection(packed, reached)
+            for user in watched.keys() & users.unpack(reached):
+                for woken in watched[user]:
+                    woken.set()
 
     def wake_all(self) -> None:
         for watched in self._tenants.values():

@@ -2,7 +2,14 @@
 
 from msgspec import Struct
 
-from qim_store.contracts import CommitLog, MailboxStore, MessageStore, SessionStore, ShardRegistry
+from qim_store.contracts import (
+    Backend,
+    CommitLog,
+    MailboxStore,
+    MessageStore,
+    SessionStore,
+    ShardRegistry,
+)
 
 
 class Stores(Struct, frozen=True):
@@ -11,3 +18,7 @@ class Stores(Struct, frozen=True):
     sessions: SessionStore
     log: CommitLog
     registry: ShardRegistry
+
+    def backends(self) -> list[Backend]:
+        found = (self.mailboxes.backend, self.messages.backend, self.log.backend)
+        return list(dict.fromkeys(found))

@@ -1,18 +1,20 @@
-"""Runs each job for as long as this handle holds its lease, and restarts it after a failure."""
+"""Runs this handle's share of the jobs while it holds their leases, and restarts what fails."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 
 from qim_store._model.errors import Fenced, QimError, ReadinessFailed, StoreClosed
+from qim_store._pipeline.sharing import for_each, share_of
 from qim_store._pipeline.signals import Backoff
-from qim_store.contracts import Lease, ShardRegistry
+from qim_store.contracts import Lease, ShardRegistry, unbroken
 
 logger = logging.getLogger("qim_store")
 
-LEASE_TTL_S = 15.0
+LEASE_TTL_S = 5.0
 RENEW_EVERY_S = 1.0
+_EAGERNESS = 10  # times as often, while a part of this handle's share is still another's
 
 Job = Callable[[Lease], Awaitable[None]]
 
@@ -32,6 +34,8 @@ class Supervisor:
         self._jobs = jobs
         self._on_stop = on_stop
         self._held: dict[str, tuple[Lease, asyncio.Task[None]]] = {}
+        self._share: Sequence[str] = ()
+        self._attended = False
         self._renewing: asyncio.Task[None] | None = None
         self.stopped: dict[str, Exception] = {}  # jobs that must not go on, and why
 
@@ -39,8 +43,12 @@ class Supervisor:
         return name in self._held
 
     async def start(self) -> None:
-        await self._renew()
-        self._renewing = asyncio.create_task(self._keep_renewing())
+        """Takes all that is free. A share comes later, so a brief handle disturbs no other."""
+        await self._hold(list(self._jobs))
+        self._renewing = asyncio.create_task(self._keep_renewing(eager=False))
+
+    def start_soon(self) -> None:
+        self._renewing = asyncio.create_task(self._keep_renewing(eager=True))
 
     async def stop(self) -> None:
         tasks = [task for _, task in self._held.values()]
@@ -51,48 +59,64 @@ class Supervisor:
         await asyncio.gather(*tasks, return_exceptions=True)
         held, self._held = self._held, {}
         with suppress(QimError):  # the leases run out by themselves
-            for lease, _ in held.values():
-                await self._registry.release(lease)
+            if self._attended:
+                await self._registry.attend(self._owner, 0)
+            await for_each(self._registry.release, [lease for lease, _ in held.values()])
 
-    async def _keep_renewing(self) -> None:
+    async def _keep_renewing(self, *, eager: bool) -> None:
         while True:
-            await asyncio.sleep(RENEW_EVERY_S)
+            await asyncio.sleep(RENEW_EVERY_S / (_EAGERNESS if eager else 1))
             try:
                 await self._renew()
+                eager = not all(map(self.runs, self._share))
             except StoreClosed:
                 return
             except QimError as error:
+                eager = False
                 logger.warning("leases were not renewed: %s", error)
 
     async def _renew(self) -> None:
-        for name, job in self._jobs.items():
-            lease = await self._registry.acquire(name, self._owner, LEASE_TTL_S)
+        self._attended = True
+        owners = await self._registry.attend(self._owner, LEASE_TTL_S)
+        self._share = share_of(self._owner, owners, self._jobs)
+        given_up = [await self._drop(name) for name in self._held.keys() - self._share]
+        await for_each(self._registry.release, given_up)
+        await self._hold(self._share)
+
+    async def _hold(self, names: Sequence[str]) -> None:
+        leases = await self._registry.acquire_many(names, self._owner, LEASE_TTL_S)
+        for name, lease in zip(names, leases, strict=True):
             if name in self._held:
                 held, task = self._held[name]
                 if lease == held and (not task.done() or name in self.stopped):
                     continue
-                task.cancel()
-                await asyncio.wait([task])
-                del self._held[name]
-                self.stopped.pop(name, None)  # whether it can go on is the next owner's to find out
-                self._on_stop()
+                await self._drop(name)
             if lease is not None:
-                task = asyncio.create_task(self._keep_running(job, lease), name=f"qim {name}")
-                self._held[name] = lease, task
+                running = self._keep_running(self._jobs[name], lease)
+                self._held[name] = lease, asyncio.create_task(running, name=f"qim {name}")
+
+    async def _drop(self, name: str) -> Lease:
+        lease, task = self._held[name]
+        task.cancel()
+        await asyncio.wait([task])
+        del self._held[name]
+        self.stopped.pop(name, None)  # whether it can go on is the next owner's to find out
+        self._on_stop()
+        return lease
 
     async def _keep_running(self, job: Job, lease: Lease) -> None:
         backoff, last = Backoff(), ""
         while True:
             try:
-                await job(lease)
+                with unbroken():
+                    await job(lease)
             except (Fenced, StoreClosed):
                 return  # the next renewal tells whether it is still ours
             except Exception as error:
                 # A store or a task group may answer cancellation with an error of its own.
                 if (task := asyncio.current_task()) is not None and task.cancelling():
                     return
-                passing = isinstance(error, QimError) and error.retryable
-                if not passing or isinstance(error, ReadinessFailed):
+                if _is_final(error, repeated=str(error) == last):
                     logger.error("%s has stopped: %s", lease.name, error, exc_info=error)
                     self.stopped[lease.name] = error
                     self._on_stop()
@@ -102,3 +126,11 @@ class Supervisor:
                     backoff.reset()
                     logger.warning("%s will try again: %s", lease.name, error)
             await backoff.pause()
+
+
+def _is_final(error: Exception, *, repeated: bool) -> bool:
+    # An earlier owner may have worked on, and let the log be trimmed past this one. Starting
+    # again from the stored position tells that from real loss.
+    if isinstance(error, ReadinessFailed):
+        return repeated
+    return not (isinstance(error, QimError) and error.retryable)

@@ -23,9 +23,10 @@ from qim_store._model.mailbox import (
 from qim_store._model.records import Claim, CommitEvent, Head, MessageRecord, Transition
 from qim_store._model.urls import StoreUrl
 from qim_store._model.watermarks import LaneWatermark
+from qim_store.contracts._continuity import check_unbroken, unbroken
 from qim_store.contracts.backend import Backend, BackendOptions, Store
 from qim_store.contracts.log import OUTBOX, CommitLog, LogBounds, LogSlice
-from qim_store.contracts.mailboxes import MailboxStore
+from qim_store.contracts.mailboxes import MailboxStore, NewsListener
 from qim_store.contracts.messages import MessageStore
 from qim_store.contracts.registry import Lease, LocalRegistry, ShardRegistry
 from qim_store.contracts.sessions import SessionStore
@@ -59,12 +60,15 @@ __all__ = [
     "MailboxStore",
     "MessageRecord",
     "MessageStore",
+    "NewsListener",
     "SessionStore",
     "ShardRegistry",
     "Store",
     "StoreUrl",
     "Transition",
     "WatermarkAdvance",
+    "check_unbroken",
     "claim_blocks",
     "conversation_key",
+    "unbroken",
 ]

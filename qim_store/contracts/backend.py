@@ -39,6 +39,7 @@ class Backend(ABC):
     - A read returns only what is durable, and never less than what a finished barrier covered.
     - `Unavailable` means that nothing was written. After `OutcomeUnknown` or cancellation a
       write happened wholly or not at all, and repeating it is safe.
+    - If it can roll back while a handle is open, it calls `check_unbroken` before each call.
     - Damage raises `CorruptEntry`. Use after `close()` raises `StoreClosed`.
     """
 
@@ -50,7 +51,10 @@ class Backend(ABC):
 
     @abstractmethod
     def check_open(self) -> None:
-        """Raise at once if this process can't use the backend now."""
+        """Raise at once if this process can't use the backend now.
+
+        In a forked child, one that is not exclusive gets ready to connect anew.
+        """
 
     @abstractmethod
     async def barrier(self) -> None:
@@ -59,6 +63,9 @@ class Backend(ABC):
     @abstractmethod
     async def close(self) -> None:
         """Release everything. Closing twice does nothing."""
+
+    async def tidy(self) -> None:  # noqa: B027
+        """Do a bounded part of any upkeep. One of the store's handles calls it every second."""
 
     async def backup(self, path: str) -> None:
         """Write all that is durable, as of one moment, into a new directory."""

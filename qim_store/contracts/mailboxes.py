@@ -1,7 +1,7 @@
 """The MailboxStore contract: each user's ordered entries, and how far each lane is complete."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from qim_store._model import checks, routing
 from qim_store._model.errors import CursorExpired, InvalidArgument
@@ -22,6 +22,9 @@ from qim_store._model.mailbox import (
 from qim_store._model.watermarks import LaneWatermark
 from qim_store.contracts._stepwise import apply_stepwise
 from qim_store.contracts.backend import Store
+
+# Gets a tenant and the packed users, in any order, who have new entries. None: anyone may have.
+NewsListener = Callable[[tuple[int, bytes] | None], None]
 
 
 class MailboxStore(Store, ABC):
@@ -123,6 +126,14 @@ class MailboxStore(Store, ABC):
         check_deliveries(deliveries)
         self._check_recipients(shard, deliveries)
         return await apply_stepwise(self, fence, deliveries, lanes, patience)
+
+    async def follow(self, shard: int, listener: NewsListener) -> bool:
+        """From now on, tell `listener` what any handle makes visible here. False if it can't.
+
+        Repeating this is cheap, and is needed after a None, which may mean that following ended.
+        """
+        self._check_shard(shard)
+        return False
 
     def _check_shard(self, shard: object) -> int:
         self.backend.check_open()

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -33,6 +34,19 @@ class ShardRegistry(Store, ABC):
     @abstractmethod
     async def swap_fact(self, name: str, expected: bytes | None, value: bytes) -> bool:
         """Compare and set. Durable on return."""
+
+    async def acquire_many(
+        self, names: Sequence[str], owner: bytes, ttl_s: float
+    ) -> Sequence[Lease | None]:
+        return [await self.acquire(name, owner, ttl_s) for name in names]
+
+    async def attend(self, owner: bytes, ttl_s: float) -> Sequence[bytes]:
+        """Count `owner` as live for so long, or no longer if 0. Returns the live owners.
+
+        They share the leases out. With this default, whoever asks first keeps them.
+        """
+        self.backend.check_open()
+        return [owner] if ttl_s else []
 
     async def fix_fact(self, name: str, value: bytes) -> bytes:
         """Set a fact that never changes, unless it is set. Returns the value that stands."""

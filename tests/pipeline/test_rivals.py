@@ -2,7 +2,7 @@
 
 import asyncio
 
-from qim_store import Conflict, direct
+from qim_store import Conflict, CorruptEntry, direct
 from qim_store._pipeline.retention import Retention
 from qim_store.contracts import OUTBOX
 from tests.pipeline.support import (
@@ -132,8 +132,8 @@ class TestStaleOwners(OnEachLayout):
         await heir.send(1, CHAT, "a")
         assert [event.message.text for event in (await waiting).events] == ["a"]
 
-    async def test_a_stale_owners_failure_ends_with_its_lease(self, harness, im):
-        stores, supervisor = harness.stores(im), im._core.pipeline._supervisor
+    async def test_an_owner_that_another_has_overtaken_goes_on_from_there(self, harness, im):
+        stores = harness.stores(im)
         paused = harness.hold(stores.log, "append", when=to_shards, times=1)
         await im.send(1, CHAT, "a")
         await paused.reached()
@@ -144,12 +144,22 @@ class TestStaleOwners(OnEachLayout):
         await Retention(stores, im._core.now_ms, None).trim_logs()
         assert (await stores.log.bounds(OUTBOX)).first == 2
 
-        paused.release()
-        await harness.until(lambda: supervisor.stopped)  # the outbox was trimmed past it
-        await supervisor._renew()
-        assert (await im.sync(3)).events == []
+        await heir._core.pipeline.close()
+        paused.release()  # and it finds the outbox trimmed past it
         await im.send(1, CHAT, "c")
         assert await settled_texts(im, 2) == ["a", "b", "c"]
+
+    async def test_a_stale_owners_failure_ends_with_its_lease(self, harness, im):
+        stores, supervisor = harness.stores(im), im._core.pipeline._supervisor
+        harness.fail(stores.log, "append", CorruptEntry("damage"), when=to_shards)
+        await im.send(1, CHAT, "a")
+        await harness.until(lambda: supervisor.stopped)
+        await take_lease_from(im, "fanout")
+        await harness.second_writer(im)
+        await supervisor._renew()
+        assert (await im.sync(3)).events == []
+        await im.send(1, CHAT, "b")
+        assert await settled_texts(im, 2) == ["a", "b"]
 
     async def test_a_handle_takes_over_when_the_owner_closes(self, harness, im):
         heir = await harness.second_writer(im)

@@ -10,7 +10,6 @@ import pytest
 from blake3 import blake3
 
 from qim_store import Durability
-from qim_store._messenger.backends import backends_of
 from qim_store._model import routing
 from qim_store._model.constants import LANE_COUNT
 from qim_store._pipeline.stores import Stores
@@ -80,17 +79,17 @@ class Storage:
         return cls(harness, options, await harness.open_stores(**options))
 
     async def barrier(self) -> None:
-        for backend in backends_of(self.stores):
+        for backend in self.stores.backends():
             await backend.barrier()
 
     async def close(self) -> None:
-        for backend in backends_of(self.stores):
+        for backend in self.stores.backends():
             await backend.close()
 
     async def restart(self) -> None:
         """Close and open again, unless the stores would not survive that."""
         await self.barrier()
-        if all(b.durability is not Durability.MEMORY for b in backends_of(self.stores)):
+        if all(b.durability is not Durability.MEMORY for b in self.stores.backends()):
             await self.close()
             self.stores = await self._harness.open_stores(**self._options)
 
