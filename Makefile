@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+export PATH := $(PATH):$(CURDIR)/$(BIN)
 CORE := qim_store/_native/_core.abi3.so
 WARNINGS := -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wstrict-prototypes \
 	-Wmissing-prototypes -Wvla -Werror
@@ -14,7 +15,7 @@ FUZZED := $(patsubst native/%.c,build/fuzz/objects/%.o,$(wildcard native/*.c))
 FUZZ_NEEDS := $(patsubst %,build/fuzz/%/fuzzer,$(filter kernels runs operations,$(TARGET))) \
 	$(if $(filter python,$(TARGET)),.venv/atheris)
 
-.PHONY: build demo test lint test-install torture scale sanitize fuzz need-clang clean
+.PHONY: build demo test lint test-install torture chaos scale sanitize fuzz need-clang need-redis clean
 .SECONDARY: $(FUZZED) $(patsubst fuzz/%.c,build/fuzz/harness/%.o,$(wildcard fuzz/*.c))
 
 build: $(CORE)
@@ -31,7 +32,7 @@ $(CORE): .venv/installed $(wildcard native/*.c native/*.h) native/ffi_build.py
 demo: build
 	$(BIN)/qim demo
 
-test: build
+test: build need-redis
 	$(BIN)/pytest -q -n 2
 
 lint: build
@@ -47,6 +48,9 @@ test-install: build
 torture: build
 	$(BIN)/python -m tests.durability.torture --points 50000 --jobs 2
 
+chaos: build need-redis
+	QIM_CHAOS_ROUNDS=20 $(BIN)/pytest -q -s tests/redis_lua/test_chaos.py
+
 scale: build
 	$(BIN)/python benchmarks/scale.py
 
@@ -58,6 +62,9 @@ sanitize: build build/sanitize/_core.so
 # Runs each TARGET for SECONDS, JOBS of them at once.
 fuzz: build $(FUZZ_NEEDS)
 	$(BIN)/python -m fuzz.run --seconds $(SECONDS) --jobs $(JOBS) $(TARGET)
+
+need-redis: .venv/installed
+	@command -v redis-server >/dev/null || tests/install-redis.sh
 
 need-clang:
 	@test -f "$$($(CLANG) -print-file-name=libclang_rt.fuzzer-$$(uname -m).a)" || { \

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from qim_servers.cli import files
+from qim_servers.cli import files, instances
 from qim_servers.cli.bench.command import bench
 from qim_servers.cli.demo.command import demo
 from qim_servers.cli.failures import EXIT_ERROR, EXIT_INTERRUPTED, explain
@@ -22,6 +22,8 @@ app.command()(files.check)
 app.command()(files.stats)
 app.command()(files.backup)
 app.command()(files.restore)
+app.command()(instances.rebalance)
+app.command()(instances.accept_loss)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,8 +1,6 @@
 """The commands that work on an lsm:// store's files: check, stats, backup and restore."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -22,7 +20,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 def check(store: Store, as_json: AsJson = False) -> None:
     """Verify every file of a store, and name each that is damaged. The store may be in use."""
     directory = _tools.directory_at(store)
-    with _progress("Checking") as progress:
+    with terminal.bar("Checking, in kB", 1000) as progress:
         damage = [str(error) for error in _tools.check(directory, progress)]
     if as_json:
         print(json.dumps({"ok": not damage, "damage": damage}))
@@ -77,22 +75,9 @@ def restore(
 
 def _copy(title: str, source: str, destination: str, *, overwrite: bool) -> None:
     target = _tools.directory_at(destination)
-    with _tools.whole_snapshot(_tools.directory_at(source)) as snapshot, _progress(title) as bar:
+    with (
+        _tools.whole_snapshot(_tools.directory_at(source)) as snapshot,
+        terminal.bar(f"{title}, in kB", 1000) as bar,
+    ):
         _tools.copy(snapshot, target, bar, overwrite=overwrite)
     print(terminal.printable(f"Copied {snapshot.directory.path} to {target.path}"))
-
-
-@contextmanager
-def _progress(title: str) -> Iterator[_tools.Progress]:
-    bars = terminal.progress()
-    task = bars.add_task(f"{title}, in kB", total=None)
-
-    def update(done: int, total: int) -> None:
-        bars.start()  # not before there is work, so that a refusal is just its one line
-        bars.update(task, completed=done // 1000, total=total // 1000)
-
-    try:
-        yield update
-    finally:
-        if bars.live.is_started:
-            bars.stop()

@@ -2,6 +2,8 @@
 
 import re
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -26,6 +28,23 @@ def progress() -> Progress:
         console=console(stderr=True),
         redirect_stdout=False,
     )
+
+
+@contextmanager
+def bar(title: str, unit: int = 1) -> Iterator[Callable[[int, int], None]]:
+    """Gives a function that takes how much is done, and of how much."""
+    bars = progress()
+    task = bars.add_task(title, total=None)
+
+    def update(done: int, total: int) -> None:
+        bars.start()  # not before there is work, so that a refusal is just its one line
+        bars.update(task, completed=done // unit, total=total // unit)
+
+    try:
+        yield update
+    finally:
+        if bars.live.is_started:
+            bars.stop()
 
 
 def printable(text: str) -> str:

@@ -8,8 +8,9 @@ import pytest
 
 import qim_store
 from qim_store.lsm._manifest import FORMAT_VERSION
-from tests.formats.content import NOW, OPTIONS, read_everything
+from tests.formats.content import NOW, OPTIONS, REDIS_OPTIONS, read_everything
 from tests.lsm.support import engine_of, in_a_loop, url_of
+from tests.redis_lua import servers
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -25,3 +26,17 @@ async def test_a_stored_fixture_has_all_its_content(tmp_path, version):
             found = await read_everything(im, expected["cursors"], expected["retries"])
             assert found == expected["content"]
             await engine_of(im).tidy()
+
+
+@in_a_loop
+async def test_a_saved_redis_dataset_has_all_its_content(tmp_path):
+    fixture = Path(__file__).parent / "redis-1"
+    expected = json.loads((fixture / "expected.json").read_text())
+    assert all(ack["duplicate"] for ack in expected["content"]["retries"])
+    with servers.running(tmp_path, 2) as instances:
+        for number, server in enumerate(instances):
+            server.replace_files(fixture / f"instance-{number}")
+        url = servers.url_of(instances)
+        async with qim_store.open(url, clock=lambda: NOW, **REDIS_OPTIONS) as im:
+            found = await read_everything(im, expected["cursors"], expected["retries"])
+    assert found == expected["content"]

@@ -28,6 +28,10 @@ def bench(
     peers: Annotated[
         bool, typer.Option("--peers", help="Also measure SQLite, RocksDB, LMDB and Redis.")
     ] = False,
+    peer: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Measure just this peer, such as redis:ref. Repeatable."),
+    ] = None,
     workload: Annotated[
         list[str] | None,
         typer.Option(
@@ -79,10 +83,10 @@ def bench(
     contenders.require("numpy", *(["matplotlib"] if plot_file else []))
     field = contenders.stores(store)
     notes: list[str] = []
-    if peers:
+    if peers or peer:
         # On the first store's disk, since the temporary directory may be another one, or RAM.
         home = directory or next((c.home for c in field if c.home is not None), None)
-        others, notes = contenders.peers(names, home)
+        others, notes = contenders.peers(names, home, peer)
         field += others
     notes += [
         f"{name} leaves out {c.name}: it needs files to drop from Linux's page cache."

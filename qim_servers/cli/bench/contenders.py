@@ -16,6 +16,8 @@ from qim_store.contracts import StoreUrl
 
 _DURABILITY = {
     qim_store.Durability.MEMORY: "none: lost when the handle closes",
+    qim_store.Durability.VOLATILE: "none: lost if the server fails",
+    qim_store.Durability.BUFFERED: "synced about every second, after the acknowledgement",
     qim_store.Durability.SYNCED: "synced before every acknowledgement",
 }
 
@@ -46,7 +48,7 @@ def stores(urls: Sequence[str]) -> list[Contender]:
     for url in map(StoreUrl.parse, urls):
         with scratch.store(url) as made:
             durability = asyncio.run(_durability(str(made.url)))
-        # The options can be shown now: the store took them, and neither scheme has a secret one.
+        # The options can be shown now: the store took them, and no scheme has a secret one.
         name = f"{url}{scratch.query(url)}"
         if name in found:
             name += f" #{len(found) + 1}"
@@ -54,9 +56,14 @@ def stores(urls: Sequence[str]) -> list[Contender]:
     return list(found.values())
 
 
-def peers(workloads: Sequence[str], home: Path | None) -> tuple[list[Contender], list[str]]:
+def peers(
+    workloads: Sequence[str], home: Path | None, only: Sequence[str] | None = None
+) -> tuple[list[Contender], list[str]]:
     """The peers of these workloads, and a note on any that can't run here."""
     names = list(dict.fromkeys(peer for name in workloads for peer in WORKLOADS[name].peers))
+    if strangers := [name for name in only or () if name not in names]:
+        raise CommandError(f"{strangers[0]!r} is no peer here; these have {', '.join(names)}")
+    names = [name for name in names if not only or name in only]
     notes = []
     if "redis" in map(engine_of, names) and shutil.which("redis-server") is None:
         names = [name for name in names if engine_of(name) != "redis"]

@@ -34,6 +34,15 @@ class Job(Struct, frozen=True, kw_only=True):
         return Path(self.directory)
 
     @property
+    def on_redis(self) -> bool:
+        return self.url is not None and self.url.startswith(("redis:", "rediss:"))
+
+    @property
+    def keeps_data(self) -> bool:
+        """Whether what it writes outlives the handle."""
+        return self.directory is not None or self.on_redis
+
+    @property
     def write_s(self) -> float:
         return self.cap_s * (_PATIENCE if self.patient else 1)
 

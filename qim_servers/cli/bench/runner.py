@@ -93,7 +93,7 @@ class Runner:
         if is_new := contender.name not in self._loaded:
             self._loaded[contender.name] = self._cleanup.enter_context(contender.scratch())
         job = self._job(workload, contender, round_, self._loaded[contender.name])
-        if is_new and job.directory is not None:
+        if is_new and job.keeps_data:
             self._perform(replace(job, load_only=True))
         return self._perform(job)
 

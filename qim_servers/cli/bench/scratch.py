@@ -1,5 +1,7 @@
 """How to get an empty store from a URL, leaving alone whatever the URL already holds."""
 
+import asyncio
+import secrets
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -13,13 +15,13 @@ from qim_store.contracts import StoreUrl
 
 class Scratch(NamedTuple):
     url: str | None  # None for a peer
-    directory: str | None  # None if nothing outlives the handle
+    directory: str | None  # None if it has no files here
 
 
 def store(url: StoreUrl) -> AbstractContextManager[Scratch]:
     """A store like the one at `url`, which is gone when the block ends."""
     if url.scheme not in _MAKERS:
-        known = " and ".join(f"{scheme}://" for scheme in _MAKERS)
+        known = ", ".join(f"{scheme}://" for scheme in _MAKERS)
         raise CommandError(f"can't make a scratch store in {url}: bench takes {known}")
     return _MAKERS[url.scheme](url)
 
@@ -70,7 +72,23 @@ def _lsm(url: StoreUrl) -> Iterator[Scratch]:
         yield Scratch(f"lsm://{quote(path, errors='surrogateescape')}{query(url)}", path)
 
 
+@contextmanager
+def _redis(url: StoreUrl) -> Iterator[Scratch]:
+    from qim_store.redis_lua import _tools  # only now, as it needs an extra
+
+    # Under the URL's own prefix, which may be all that its user is allowed to write.
+    prefix = f"{url.options.get('prefix', 'qim')}-bench-{secrets.token_hex(8)}"
+    own = StoreUrl(url.scheme, url.location, {**url.options, "prefix": prefix})
+    asyncio.run(_tools.memory_used(own))  # fails now if the servers won't do, and not again below
+    try:
+        yield Scratch(f"{own.scheme}://{own.location}{query(own)}", None)
+    finally:
+        asyncio.run(_tools.erase(own))
+
+
 _MAKERS: dict[str, Callable[[StoreUrl], AbstractContextManager[Scratch]]] = {
     "lsm": _lsm,
     "memory": _memory,
+    "redis": _redis,
+    "rediss": _redis,
 }

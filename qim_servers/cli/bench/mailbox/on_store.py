@@ -13,6 +13,7 @@ from qim_servers.cli.bench.mailbox.subject import PAGE_ENTRIES, Query, Subject
 from qim_servers.cli.bench.mailbox.traffic import Fields, Traffic
 from qim_servers.cli.bench.peers.base import Entry
 from qim_store import Delivery, MailboxRangeQuery
+from qim_store.contracts import StoreUrl
 
 _DEFAULT_MAILBOX_ENTRIES = 50_000
 _LOG_OFFSET_BITS = 48  # a mailbox_seq is the shard's epoch above a log offset
@@ -38,6 +39,8 @@ class OnStore(Subject):
         )
         self._fences = await asyncio.gather(*map(store.claim_shard, range(self._shards)))
         self._base = self._fences[0].shard_epoch << _LOG_OFFSET_BITS
+        if self._job.on_redis:
+            self._idle_bytes = await _memory_of_servers(self._url)
 
     async def write(self, prepared: _ByShard) -> None:
         apply, fences = self._store.apply_dispatches, self._fences
@@ -52,6 +55,8 @@ class OnStore(Subject):
             await self._store.close()
 
     async def resume(self) -> int | None:
+        if self._job.on_redis:
+            return await _memory_of_servers(self._url) - self._idle_bytes
         if self._job.directory is None:
             return None
         size = files.size_bytes(self._job.path)
@@ -87,3 +92,9 @@ class OnStore(Subject):
 
     async def close(self) -> None:
         await self._store.close()
+
+
+async def _memory_of_servers(url: str) -> int:
+    from qim_store.redis_lua import _tools  # only now, as it needs an extra
+
+    return await _tools.memory_used(StoreUrl.parse(url))

@@ -143,7 +143,7 @@ async def _cycle(
     latencies_s = array("d")
     meter.workload_is_built()
     async with subject:
-        if job.directory is None:
+        if not job.keeps_data:
             await _fill(subject, traffic)
         _expect(await subject.read_pages(queries, array("d")), sum(sizes))  # warms every page
         with meter.timing():

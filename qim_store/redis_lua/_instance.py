@@ -1,0 +1,177 @@
+"""One of a store's instances: reconnects to it, and notices what it may have lost meanwhile."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from qim_store._model.errors import (
+    ConfigError,
+    OutcomeUnknown,
+    ReadinessFailed,
+    StoreClosed,
+    Unavailable,
+)
+from qim_store._model.records import encode
+from qim_store._model.results import Durability, weakest
+from qim_store.contracts import check_unbroken
+from qim_store.redis_lua._enrolment import COUNT_BYTES, Member
+from qim_store.redis_lua._link import Argument
+from qim_store.redis_lua._placement import Layout
+from qim_store.redis_lua._scripts import Script, StoreChanged, script
+from qim_store.redis_lua._server import Server
+from qim_store.redis_lua._settings import Address, Settings
+from qim_store.redis_lua._subscriber import Subscriber
+
+_ADMIT = script("admit")
+_TOKEN_BYTES = 8
+
+
+class Witness:
+    """The count of each instance's writes, as this handle last saw it. See guard.lua."""
+
+    def __init__(self, instances: int, ask_others: Callable[[int], Awaitable[int]]) -> None:
+        self._counts = [0] * instances
+        self._ask_others = ask_others
+        self.packed = b"" if instances == 1 else bytes(COUNT_BYTES * instances)
+
+    def saw(self, index: int, writes: int) -> None:
+        if self.packed and writes > self._counts[index]:
+            self._counts[index] = writes
+            self.packed = b"".join(count.to_bytes(COUNT_BYTES) for count in self._counts)
+
+    async def highest(self, index: int, *, restarted: bool) -> int:
+        others = await self._ask_others(index) if restarted and self.packed else 0
+        return max(others, self._counts[index])
+
+
+class Instance:
+    def __init__(
+        self,
+        settings: Settings,
+        address: Address,
+        layout: Layout,
+        index: int,
+        durability: Durability,
+        witness: Witness,
+    ) -> None:
+        self.address = address
+        self.subscriber = Subscriber(settings, address)
+        self._settings = settings
+        self._layout = layout
+        self._index = index
+        self._durability = durability
+        self._witness = witness
+        self._server: Server | None = None
+        self._stamp = b""  # empty while the connection is not admitted
+        self._connecting = asyncio.Lock()
+        self._attempts = 0
+        self._failure: Unavailable | None = None
+        self._closed = False
+
+    async def run_token(self) -> bytes:
+        """Changes whenever the instance may have lost writes."""
+        await self._admitted()
+        return self._stamp
+
+    async def now_ms(self) -> int:
+        return (await self._admitted()).now_ms()
+
+    async def call(self, script: Script, *arguments: Argument) -> Any:
+        """A call that surely wrote nothing is tried once more, on a new connection."""
+        retried = False
+        while True:
+            server = await self._admitted()
+            stamp = self._stamp
+            try:
+                writes, result = await server.run(script, stamp, self._witness.packed, *arguments)
+            except StoreChanged as error:
+                if server is self._server:
+                    self._stamp = b""
+                if retried:
+                    raise Unavailable(str(error)) from None
+            except Unavailable:
+                if retried or server.link.alive:
+                    raise
+            else:
+                self._witness.saw(self._index, writes)
+                return result
+            retried = True
+
+    async def close(self) -> None:
+        self._closed = True
+        await self.subscriber.close()
+        if self._server is not None:
+            await self._server.close()
+
+    async def _admitted(self) -> Server:
+        server = self._server
+        if server is None or not self._stamp or not server.link.alive:
+            server = await self._reconnect()
+        check_unbroken(self, self._stamp)
+        return server
+
+    async def _reconnect(self) -> Server:
+        attempts = self._attempts
+        async with self._connecting:
+            self._check_open()
+            if self._server is not None and self._stamp and self._server.link.alive:
+                return self._server
+            # Those who queued behind a failed attempt share it, or each would wait its timeout.
+            if attempts != self._attempts and self._failure is not None:
+                raise type(self._failure)(*self._failure.args)
+            try:
+                return await self._connect()
+            except (Unavailable, ConfigError, OutcomeUnknown) as error:
+                self._attempts += 1
+                kind = ReadinessFailed if isinstance(error, ReadinessFailed) else Unavailable
+                self._failure = kind(str(error))
+                raise kind(str(error)) from error
+
+    async def _connect(self) -> Server:
+        self._stamp, self._failure = b"", None
+        if self._server is not None:
+            await self._server.close()
+        server = await Server.connect(self._settings, self.address)
+        try:
+            stamp = await self._admit(server)
+            self._check_open()
+        except BaseException:
+            await server.close()
+            raise
+        self._server, self._stamp = server, stamp
+        return server
+
+    async def _admit(self, server: Server) -> bytes:
+        if weakest([server.durability, self._durability]) is not self._durability:
+            raise Unavailable(
+                f"Redis at {self.address} is now less durable than when this store was opened; "
+                "put its settings back, or open the store again"
+            )
+        member, layout = await Member.ask(server), self._layout
+        if member.layout != layout or member.id != layout.instances[self._index]:
+            raise ReadinessFailed(
+                f"Redis at {self.address} was wiped, replaced or rebalanced since this store was "
+                "opened; open it again"
+            )
+        stamp: bytes = await server.run(
+            _ADMIT,
+            encode(layout),
+            server.run_id,
+            os.urandom(_TOKEN_BYTES),
+            layout.next_floor(member.floor, member.now_ms),
+            await self._witness.highest(self._index, restarted=member.restarted),
+        )
+        if not stamp:
+            raise ReadinessFailed(
+                f"Redis at {self.address} has lost writes that other instances may rely on, or "
+                "has loaded half of a torn one; restore the whole store from a backup, or run "
+                "`qim accept-loss`"
+            )
+        if member.restarted:
+            await server.drop_torn_writes()
+        return stamp
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise StoreClosed("this store was closed; open it again")

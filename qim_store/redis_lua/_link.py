@@ -1,0 +1,197 @@
+"""One connection, shared by all callers: commands are pipelined, and replies come in order.
+
+So concurrent writes share the server's fsync. A link never reconnects and never repeats a
+command. Once broken it stays so, and each unanswered command has an unknown outcome.
+"""
+
+import asyncio
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import hiredis
+import redis.exceptions
+from redis.asyncio.connection import Connection, SSLConnection
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from qim_store._model.errors import ConfigError, Overloaded, Unavailable
+from qim_store.redis_lua._settings import Address, Settings
+
+_WAITING_MAX = 200_000
+_TICKS = 4  # in a timeout. Counting them keeps a pause of this process from passing for one.
+# redis-py takes these words off the replies that it has classes for.
+_CODES = {
+    redis.exceptions.AuthenticationError: "NOAUTH",
+    redis.exceptions.NoScriptError: "NOSCRIPT",
+    redis.exceptions.OutOfMemoryError: "OOM",
+    redis.exceptions.ReadOnlyError: "READONLY",
+    redis.exceptions.NoPermissionError: "NOPERM",
+    redis.exceptions.MasterDownError: "MASTERDOWN",
+}
+
+Argument = bytes | str | int
+Listener = Callable[[bytes | None, bytes], None]  # a channel and a message; None: the link broke
+
+
+class Refused(Exception):
+    """The server's error reply."""
+
+
+class NoReply(Exception):
+    """The link broke after a command was given to it."""
+
+
+class Link:
+    def __init__(self, connection: Connection, timeout_s: float, listener: Listener | None) -> None:
+        self.alive = True
+        self._connection = connection
+        self._listener = listener
+        self._loop = asyncio.get_running_loop()
+        self._unsent: list[bytes] = []
+        self._waiting: deque[asyncio.Future[Any]] = deque()
+        self._has_unsent = asyncio.Event()
+        self._silent_ticks = 0
+        self._tasks = [
+            asyncio.create_task(work)
+            for work in (self._write(), self._read(), self._watch(timeout_s))
+        ]
+        _LINKS.add(self)
+
+    @classmethod
+    async def open(
+        cls, settings: Settings, address: Address, listener: Listener | None = None
+    ) -> "Link":
+        options: dict[str, Any] = {
+            "host": address.host,
+            "port": address.port,
+            "db": settings.db,
+            "username": settings.username,
+            "password": settings.password,
+            "protocol": 2,
+            "retry": Retry(NoBackoff(), 0),
+            "socket_timeout": None,
+            "socket_connect_timeout": settings.timeout_s,
+            "socket_keepalive": True,
+        }
+        if settings.tls is None:
+            connection = Connection(**options)
+        else:
+            connection = await _secure(options | dict(settings.tls))
+        try:
+            async with asyncio.timeout(settings.timeout_s):
+                await connection.connect()  # type: ignore[no-untyped-call]
+        except BaseException as error:
+            await connection.disconnect(nowait=True)
+            if isinstance(error, redis.RedisError | OSError | UnicodeError):
+                raise _not_connected(address, error) from error
+            raise
+        return cls(connection, settings.timeout_s, listener)
+
+    def send(self, *command: Argument) -> asyncio.Future[Any]:
+        """The future raises Refused or NoReply. Cancelling it doesn't stop the command."""
+        if not self.alive:
+            raise Unavailable("the connection to Redis was lost; try again")
+        if len(self._waiting) >= _WAITING_MAX:
+            raise Overloaded("too many calls are waiting for Redis; let some finish")
+        self._unsent.append(hiredis.pack_command(command))  # type: ignore[arg-type]
+        self._waiting.append(reply := self._loop.create_future())
+        self._has_unsent.set()
+        return reply
+
+    async def close(self) -> None:
+        self._break("the connection was closed")
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._connection.disconnect(nowait=True)
+
+    async def _write(self) -> None:
+        try:
+            while True:
+                await self._has_unsent.wait()
+                self._has_unsent.clear()
+                commands, self._unsent = self._unsent, []
+                # Else redis-py would reconnect, perhaps to a server that has lost its tail.
+                if not self._connection.is_connected:
+                    return self._break("the connection was lost")
+                await self._connection.send_packed_command(commands, check_health=False)
+        except Exception as error:
+            self._break(str(error))
+
+    async def _read(self) -> None:
+        try:
+            while True:
+                try:
+                    reply = await self._connection.read_response(disable_decoding=True)
+                except (redis.ResponseError, redis.AuthenticationError) as error:
+                    reply = Refused(f"{_CODES.get(type(error), '')} {error}".lstrip())
+                self._silent_ticks = 0
+                if self._listener and isinstance(reply, list) and reply[0] == b"message":
+                    self._listener(reply[1], reply[2])
+                elif not (waiter := self._waiting.popleft()).done():
+                    if isinstance(reply, Refused):
+                        waiter.set_exception(reply)
+                    else:
+                        waiter.set_result(reply)
+        except Exception as error:
+            self._break(str(error))
+
+    async def _watch(self, timeout_s: float) -> None:
+        while self._silent_ticks <= _TICKS:
+            await asyncio.sleep(timeout_s / _TICKS)
+            if self._waiting:
+                self._silent_ticks += 1
+            elif self._listener:  # or a dead link would pass for a quiet one
+                self.send("PING").cancel()
+        self._break(f"no reply came within {timeout_s} s")
+
+    def _break(self, cause: str) -> None:
+        if self.alive:
+            self.alive = False
+            for task in self._tasks:
+                task.cancel()  # redis-py disconnects when a read is cancelled
+            for waiter in self._waiting:
+                if not waiter.done():
+                    waiter.set_exception(NoReply(cause))
+            self._waiting.clear()
+            if self._listener:
+                self._listener(None, b"")
+
+    def _disown(self) -> None:
+        """In a forked child. Closing the socket's transport would take it off the parent's poll."""
+        writer = self._connection._writer
+        if self.alive and writer is not None:
+            self.alive = False
+            with suppress(OSError, AttributeError), open(os.devnull, "rb") as nothing:
+                os.dup2(nothing.fileno(), writer.get_extra_info("socket").fileno(), False)
+
+
+async def _secure(options: dict[str, Any]) -> Connection:
+    connection = SSLConnection(ssl_check_hostname=True, **options)
+    try:
+        await asyncio.to_thread(connection.ssl_context.get)  # it reads files
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"a TLS file that the URL names can't be used: {error}") from error
+    return connection
+
+
+def _not_connected(address: Address, error: Exception) -> Exception:
+    if isinstance(error, redis.AuthenticationError | redis.ResponseError | UnicodeError):
+        return ConfigError(
+            f"Redis at {address} refused the connection: {error}; "
+            "check the URL's user, password and database"
+        )
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return ConfigError(f"{error}; give the server's authority as ssl_ca_certs=FILE in the URL")
+    return Unavailable(f"Redis at {address} can't be reached: {str(error) or 'it timed out'}")
+
+
+def _disown_all() -> None:
+    for link in _LINKS:
+        link._disown()
+
+
+_LINKS: weakref.WeakSet[Link] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_disown_all)

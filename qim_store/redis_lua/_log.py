@@ -1,0 +1,136 @@
+"""Logs on Redis Streams. A shard's lives with its mailboxes, so the two roll back together."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from msgspec import Struct
+
+from qim_store._model.constants import MIB
+from qim_store._model.cursors import STRETCH_TOKEN_BYTES
+from qim_store.contracts import OUTBOX, CommitLog, LogBounds, LogSlice
+from qim_store.redis_lua._fleet import write_all
+from qim_store.redis_lua._link import Argument
+from qim_store.redis_lua._placement import OUTBOX_UNIT, SHARD_UNITS
+from qim_store.redis_lua._scripts import script
+from qim_store.redis_lua._store import RedisStore
+
+_APPEND, _READ = script("log_append"), script("log_read")
+_CHECKPOINT, _TRIM = script("log_checkpoint"), script("log_trim")
+
+_CALL_MAX_RECORDS = 8_192
+_CALL_MAX_BYTES = 16 * MIB
+_RECHECK_S = 10.0  # a wipe or a rebalance is not announced
+_OFFSET_BYTES = 6
+_STRETCH_BYTES = _OFFSET_BYTES + STRETCH_TOKEN_BYTES
+
+
+class _Stretches(Struct, frozen=True):
+    run_token: bytes
+    end: int
+    packed: bytes
+
+
+class _Tail:
+    """What this process knows of the end of one log."""
+
+    def __init__(self) -> None:
+        self.news = 0
+        self.quiet_at: int | None = None  # the end, unless an announcement is on its way
+        self.grew = asyncio.Event()
+        self.stretches: _Stretches | None = None
+
+    def hear(self, _: bytes) -> None:
+        self.news += 1
+        self.quiet_at = None
+        self.grew.set()
+        self.grew.clear()
+
+
+class RedisLog(RedisStore, CommitLog):
+    def start_afresh(self) -> None:
+        self._tails: defaultdict[int, _Tail] = defaultdict(_Tail)
+
+    async def append(self, records: Mapping[int, Sequence[bytes]]) -> None:
+        fleet = self._fleet()
+        added = [(_unit(stream), own) for stream, own in records.items() if own]
+        await write_all(
+            [
+                (instance, _APPEND, [fleet.channels, *arguments])
+                for instance, indexes in fleet.by_home(unit for unit, _ in added).items()
+                for arguments in _appends([added[index] for index in indexes])
+            ]
+        )
+
+    async def read(self, stream: int, offset: int, limit: int) -> LogSlice:
+        unit, tail = _unit(stream), self._tails[stream]
+        while True:
+            fleet = self._fleet()
+            if tail.quiet_at == offset:
+                await fleet.home[unit].run_token()  # raises if this reader's run has ended
+            if tail.quiet_at == offset:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_RECHECK_S):
+                        await tail.grew.wait()
+            # Listening starts before the look, so that nothing can arrive between the two.
+            news = tail.news
+            await fleet.home[unit].subscriber.listen(fleet.channels + unit + b"/log", tail.hear)
+            bounds, _, found = await self._look(stream, offset, limit)
+            bounds.check(stream, offset)
+            if news == tail.news:
+                tail.quiet_at = bounds.end
+            if found.records:
+                return found
+
+    async def bounds(self, stream: int) -> LogBounds:
+        return (await self._look(stream, 0, 0))[0]
+
+    async def save_checkpoint(self, stream: int, offset: int) -> None:
+        unit = _unit(stream)
+        await self._fleet().home[unit].call(_CHECKPOINT, unit, offset)
+
+    async def trim(self, stream: int, before: int) -> None:
+        unit = _unit(stream)
+        while not await self._fleet().home[unit].call(_TRIM, unit, before):
+            pass  # each call drops some, and `before` is fixed
+
+    async def stretch_token(self, stream: int, offset: int) -> bytes | None:
+        run_token = await self._fleet().home[_unit(stream)].run_token()
+        known = self._tails[stream].stretches
+        # Within one run of the server, an offset that exists never changes its stretch.
+        if known is None or known.run_token != run_token or offset >= known.end:
+            bounds, packed, _ = await self._look(stream, 0, 0)
+            known = self._tails[stream].stretches = _Stretches(run_token, bounds.end, packed)
+        if offset < known.end:
+            for at in reversed(range(0, len(known.packed), _STRETCH_BYTES)):
+                if int.from_bytes(known.packed[at : at + _OFFSET_BYTES]) <= offset:
+                    return known.packed[at + _OFFSET_BYTES : at + _STRETCH_BYTES]
+        return None
+
+    async def _look(
+        self, stream: int, offset: int, limit: int
+    ) -> tuple[LogBounds, bytes, LogSlice]:
+        unit = _unit(stream)
+        reply = await self._fleet().home[unit].call(_READ, unit, offset, limit)
+        first, end, checkpoint, stretches, offsets, records = reply
+        return LogBounds(first, end, checkpoint), stretches, LogSlice(offsets, records)
+
+
+def _unit(stream: int) -> bytes:
+    return OUTBOX_UNIT if stream == OUTBOX else SHARD_UNITS[stream]
+
+
+def _appends(added: Sequence[tuple[bytes, Sequence[bytes]]]) -> Iterator[list[Argument]]:
+    """The arguments of calls of a bounded size. No call names a log twice."""
+    arguments: list[Argument] = []
+    size = 0
+    for unit, records in added:
+        for start in range(0, len(records), _CALL_MAX_RECORDS):
+            part = records[start : start + _CALL_MAX_RECORDS]
+            if start or len(arguments) >= _CALL_MAX_RECORDS or size >= _CALL_MAX_BYTES:
+                yield arguments
+                arguments, size = [], 0
+            arguments += unit, len(part), *part
+            size += sum(map(len, part))
+    yield arguments

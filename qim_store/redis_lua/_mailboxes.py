@@ -1,0 +1,181 @@
+import struct
+from collections.abc import Callable, Iterator, Sequence
+
+from qim_store._model import checks, routing, users, watermarks
+from qim_store._model.errors import Unavailable
+from qim_store._model.mailbox import check_deliveries, check_dispatch_id
+from qim_store._model.shard_state import ShardState
+from qim_store.contracts import (
+    AppendMailboxBatch,
+    ApplyResult,
+    Backend,
+    BackendOptions,
+    Delivery,
+    DispatchManifest,
+    DispatchProgress,
+    DispatchReceipt,
+    DurabilityReceipt,
+    Fence,
+    LaneWatermark,
+    MailboxEntry,
+    MailboxPage,
+    MailboxRangeQuery,
+    MailboxStore,
+    NewsListener,
+    WatermarkAdvance,
+)
+from qim_store.redis_lua._fleet import Fleet, partly_written
+from qim_store.redis_lua._link import Argument
+from qim_store.redis_lua._scripts import script
+from qim_store.redis_lua._shard import Shard
+from qim_store.redis_lua._shard_codec import TIME_BYTES
+from qim_store.redis_lua._store import RedisStore
+
+_SCAN, _TRIM = script("mailbox_scan"), script("mailbox_trim")
+
+_CALL_MAX_DISPATCHES = 1_024
+_CALL_MAX_ENTRIES = 16_384  # about 60 ms of the server's time
+
+
+class RedisMailboxStore(RedisStore, MailboxStore):
+    def __init__(
+        self, backend: Backend, fleet: Callable[[], Fleet], options: BackendOptions
+    ) -> None:
+        super().__init__(backend, fleet)
+        self._options = options
+
+    def start_afresh(self) -> None:
+        self._shards: dict[int, Shard] = {}
+        self._listeners: set[NewsListener] = set()
+
+    async def claim_shard(self, shard: int, *, shard_epoch: int | None = None) -> Fence:
+        return (await self._shard(self._check_shard(shard)).claim(shard_epoch)).fence(shard)
+
+    async def begin_dispatch(self, fence: Fence, manifest: DispatchManifest) -> DispatchReceipt:
+        own = self._shard(self._check_fence(fence))
+        checks.instance("manifest", manifest, DispatchManifest).check()
+        return await own.begin(fence, manifest)
+
+    async def append_batch(self, batch: AppendMailboxBatch) -> DurabilityReceipt:
+        self._check_batch(batch)
+        await self._shard(batch.shard).append(batch)
+        return DurabilityReceipt(self.backend.durability)
+
+    async def advance_watermark(self, advance: WatermarkAdvance) -> None:
+        checks.instance("advance", advance, WatermarkAdvance).check()
+        await self._shard(self._check_fence(advance.fence)).advance(advance)
+
+    async def apply_dispatches(
+        self,
+        fence: Fence,
+        deliveries: Sequence[Delivery],
+        *,
+        lanes: Sequence[int] | None = None,
+        patience: float | None = None,
+    ) -> ApplyResult:
+        shard = self._check_fence(fence)
+        check_deliveries(deliveries)
+        self._check_recipients(shard, deliveries)
+        if patience is not None:
+            checks.seconds("patience", patience)
+        seqs: list[int] = []
+        try:
+            for part in _fusable(deliveries) if lanes is None else ():
+                if (applied := await self._shard(shard).apply(fence, part)) is None:
+                    break
+                seqs += applied
+            if len(seqs) == len(deliveries) and lanes is None:
+                return ApplyResult(seqs, {})
+            rest = deliveries[len(seqs) :]
+            result = await super().apply_dispatches(fence, rest, lanes=lanes, patience=patience)
+        except Unavailable as error:
+            if seqs and type(error) is Unavailable:
+                raise partly_written(error) from error
+            raise
+        return ApplyResult([*seqs, *result.mailbox_seqs], result.behind)
+
+    async def dispatch_progress(self, shard: int, dispatch_id: bytes) -> list[DispatchProgress]:
+        own = self._shard(self._check_shard(shard))
+        check_dispatch_id(dispatch_id)
+        _, [(progress, _)] = await own.load([dispatch_id])
+        return progress.by_lane() if progress else []
+
+    async def lane_watermarks(self, shard: int) -> list[LaneWatermark]:
+        snapshot, _ = await self._shard(self._check_shard(shard)).load()
+        return watermarks.unpack(snapshot.state.packed_watermarks)
+
+    async def range_scan(self, query: MailboxRangeQuery) -> MailboxPage:
+        checks.instance("query", query, MailboxRangeQuery).check()
+        own, lane, mailbox = self._mailbox(query.tenant_id, query.user_id)
+        after = query.after_seq
+        epoch, blob, *page = await own.instance.call(
+            _SCAN,
+            *mailbox,
+            b"" if after is None else after.to_bytes(8),
+            query.up_to_seq.to_bytes(8),
+            query.max_items,
+            query.max_bytes,
+        )
+        state = ShardState(shard_epoch=epoch, packed_watermarks=blob) if blob else ShardState()
+        through = min(state.visible_seqs()[lane], query.up_to_seq)
+        if not page:
+            return MailboxPage([], through, False)
+        floor, aged, has_more, packed, payloads = page
+        if aged:  # store it first, so that setting the clock back revives nothing
+            await own.instance.call(_TRIM, *mailbox, bytes(8))
+        if after is not None and after < int.from_bytes(floor):
+            raise self._expired(int.from_bytes(floor))
+        seqs = struct.unpack(f">{len(payloads)}Q", packed)
+        entries = list(map(MailboxEntry, seqs, [payload[TIME_BYTES:] for payload in payloads]))
+        return MailboxPage(entries, seqs[-1] if has_more else through, bool(has_more))
+
+    async def truncate_before(self, tenant_id: int, user_id: int, before: int) -> int:
+        self.shard_of(tenant_id, user_id)
+        through = max(0, checks.identifier("before", before) - 1)
+        own, _, mailbox = self._mailbox(tenant_id, user_id)
+        return int.from_bytes(await own.instance.call(_TRIM, *mailbox, through.to_bytes(8)))
+
+    async def forget_progress(self, shard: int, before_offset: int) -> None:
+        await self._shard(self._check_shard(shard)).forget(before_offset)
+
+    async def follow(self, shard: int, listener: NewsListener) -> bool:
+        own = self._shard(self._check_shard(shard))
+        self._listeners.add(listener)
+        await own.instance.subscriber.listen(own.channel, self._hear)
+        return True
+
+    def _hear(self, message: bytes) -> None:
+        tenant, _, recipients = message.partition(b" ")
+        for listener in self._listeners:
+            listener((int(tenant), recipients) if message else None)
+
+    def _shard(self, number: int) -> Shard:
+        fleet = self._fleet()
+        if number not in self._shards:
+            self._shards[number] = Shard(fleet, number, self._options)
+        return self._shards[number]
+
+    def _mailbox(self, tenant: int, user: int) -> tuple[Shard, int, tuple[Argument, ...]]:
+        """Its shard and lane, and the first arguments of its scripts."""
+        shard, lane = routing.route(tenant, user, self.shards)
+        own, options = self._shard(shard), self._options
+        retention_ms = options.mailbox_retention_ms
+        cutoff_ms = -1 if retention_ms is None else options.now_ms() - retention_ms
+        cap = options.mailbox_max_entries
+        return own, lane, (own.unit, tenant, users.pack(user), lane, cap, cutoff_ms)
+
+
+def _fusable(deliveries: Sequence[Delivery]) -> Iterator[Sequence[Delivery]]:
+    """Runs that each fit in a call, as far as the first dispatch that is too large for one."""
+    start = size = 0
+    for index, delivery in enumerate(deliveries):
+        count = len(delivery.recipients)
+        if size + count > _CALL_MAX_ENTRIES or index - start == _CALL_MAX_DISPATCHES:
+            if start < index:
+                yield deliveries[start:index]
+            if count > _CALL_MAX_ENTRIES:
+                return
+            start, size = index, 0
+        size += count
+    if deliveries:
+        yield deliveries[start:]

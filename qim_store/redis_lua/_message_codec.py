@@ -1,0 +1,82 @@
+"""Records of the message store, in the forms that its scripts take and give."""
+
+import struct
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from qim_store._model import routing
+from qim_store._model.constants import KIB
+from qim_store._model.errors import CorruptEntry
+from qim_store._model.records import CLAIMS, encode
+from qim_store.contracts import Claim, Commit, Transition
+from qim_store.redis_lua._link import Argument
+from qim_store.redis_lua._placement import BUCKET_UNITS
+
+_INLINE_BODY_MAX_BYTES = KIB  # larger ones are kept apart, so that counting unread skips them
+_CLAIM = struct.Struct(">QQB")
+_TRANSITION = struct.Struct(">Q?B")
+
+
+def unit_of(name: bytes) -> bytes:
+    """Of a conversation, or of a sender's key."""
+    return BUCKET_UNITS[routing.commit_bucket(name)]
+
+
+def claim_place(key: bytes) -> bytes:
+    return unit_of(key) + b"/claim/" + key
+
+
+def receipt_place(conversation: bytes, key: bytes) -> bytes:
+    """Where a commit records a claim that it could only reserve at `claim_place`."""
+    return unit_of(conversation) + b"/sent/" + key
+
+
+def pack_claim(claim: Claim) -> bytes:
+    name = claim.message_id
+    return _CLAIM.pack(claim.expires_ms, claim.seq, len(name)) + name + encode(claim)
+
+
+def unpack_claims(rows: Sequence[bytes | None]) -> list[Claim | None]:
+    def record(row: bytes) -> bytes:
+        return row[_CLAIM.size + sum(row[_CLAIM.size - 1 : _CLAIM.size]) :]
+
+    return CLAIMS.optional(None if row is None else record(row) for row in rows)
+
+
+def unpack_transitions(joined: bytes) -> list[Transition]:
+    found, at = [], 0
+    try:
+        while at < len(joined):
+            seq, is_join, size = _TRANSITION.unpack_from(joined, at)
+            at += _TRANSITION.size + size
+            found.append(Transition(seq, is_join, joined[at - size : at]))
+    except struct.error:
+        raise CorruptEntry("a group member's record is damaged; restore from a backup") from None
+    return found
+
+
+def commit_arguments(unit: bytes, commit: Commit, claim_places: Sequence[bytes]) -> list[Argument]:
+    """As messages_commit.lua takes them."""
+    change, head = commit.transition, commit.head
+    arguments: list[Argument] = [unit, commit.conversation, commit.previous_version]
+    arguments += head.version, encode(head)
+    if change is None:
+        arguments += b"", b""
+    else:
+        packed = _TRANSITION.pack(change.seq, change.joined, len(change.activity))
+        arguments += packed + change.activity, commit.transition_users
+    arguments.append(len(claim_places))
+    for place, claim in zip(claim_places, commit.claims.values(), strict=True):
+        arguments += place, pack_claim(claim)
+    arguments.append(len(commit.events))
+    for event in commit.events:
+        arguments += event.version, encode(event)
+    arguments.append(len(commit.messages))
+    for message in commit.messages:
+        arguments += message.seq, message.expires_ms
+        if message.body_size > _INLINE_BODY_MAX_BYTES:
+            arguments += encode(replace(message, body=None)), encode(message)
+        else:
+            arguments += encode(message), b""
+    return arguments

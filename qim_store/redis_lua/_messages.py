@@ -1,0 +1,203 @@
+"""Conversations, each wholly in its commit bucket.
+
+A sender's key has a bucket of its own. On the conversation's instance, the commit claims it in
+the same step. On another, it is first reserved there, and the commit leaves a receipt beside
+the conversation. The reservation names the conversation, which leads a retry to the receipt.
+"""
+
+from collections.abc import Sequence
+from itertools import chain
+
+from msgspec.structs import replace
+
+from qim_store._model import ids, users
+from qim_store._model.constants import SECOND_MS
+from qim_store._model.errors import CorruptEntry
+from qim_store._model.records import EVENTS, HEADS, MESSAGES
+from qim_store.contracts import (
+    Claim,
+    Commit,
+    CommitEvent,
+    Head,
+    Loaded,
+    MessageRecord,
+    MessageStore,
+    Transition,
+    unbroken,
+)
+from qim_store.redis_lua import _message_codec as codec
+from qim_store.redis_lua._fleet import every, write_all
+from qim_store.redis_lua._instance import Instance
+from qim_store.redis_lua._link import Argument
+from qim_store.redis_lua._message_codec import unit_of
+from qim_store.redis_lua._placement import BUCKET_UNITS
+from qim_store.redis_lua._scripts import script
+from qim_store.redis_lua._store import RedisStore
+
+_LOAD, _RESERVE, _COMMIT = map(script, ("messages_load", "claims_reserve", "messages_commit"))
+_CONFIRM, _UNPUBLISHED = script("messages_confirm"), script("messages_unpublished")
+_HEADS, _GET, _SCAN = map(script, ("messages_heads", "messages_get", "messages_scan"))
+_TRANSITIONS, _MEMBERS = script("members_transitions"), script("members_scan")
+_EXPIRE = script("messages_expire")
+
+_CALL_MAX_ROWS = 4_096  # a commit is never split, so one may bring a whole group
+_EXPIRY_GRACE_MS = 60 * SECOND_MS  # for readers whose clocks are behind
+_EXPIRE_STEP = 2_048
+_EXPIRE_STEPS_MAX = 32
+
+
+class RedisMessageStore(RedisStore, MessageStore):
+    async def load(self, conversations: Sequence[bytes], claim_keys: Sequence[bytes]) -> Loaded:
+        ids.check_keys(conversations)
+        places = list(map(codec.claim_place, claim_keys))
+        together = len(self._fleet().instances) == 1
+        loaded = await self._load(conversations if together else (), places)
+        claims = list(loaded.claims)
+        reserved = {at: held for at, held in enumerate(claims) if held and not held.seq}
+        if together and not reserved:
+            return loaded
+        places = [codec.receipt_place(c.conversation, claim_keys[at]) for at, c in reserved.items()]
+        for at, receipt in zip(reserved, (await self._load((), places)).claims, strict=True):
+            if receipt and receipt.message_id == reserved[at].message_id:
+                claims[at] = receipt
+        # The conversations come last, so they show every event that a claim reflects.
+        return replace(await self._load(conversations, ()), claims=claims)
+
+    async def commit(self, commits: Sequence[Commit], now_ms: int) -> Sequence[bool]:
+        fleet = self._fleet()
+        units = [unit_of(commit.conversation) for commit in commits]
+        places: list[list[bytes]] = [[] for _ in commits]
+        remote: list[tuple[int, bytes, Claim]] = []
+        for at, commit in enumerate(commits):
+            for key, claim in commit.claims.items():
+                place = codec.claim_place(key)
+                if fleet.home[_unit_in(place)] is not fleet.home[units[at]]:
+                    remote.append((at, place, claim))
+                    place = codec.receipt_place(commit.conversation, key)
+                places[at].append(place)
+        blocked = await self._reserve(remote, now_ms) if remote else set()
+
+        calls: list[tuple[Instance, list[int], list[Argument]]] = []
+        for instance, indexes in fleet.by_home(units).items():
+            rows = _CALL_MAX_ROWS
+            for at in (at for at in indexes if at not in blocked):
+                if rows >= _CALL_MAX_ROWS:
+                    calls.append((instance, [], [now_ms]))
+                    rows = 0
+                rows += len(commits[at].events) + users.count(commits[at].transition_users)
+                calls[-1][1].append(at)
+                calls[-1][2].extend(codec.commit_arguments(units[at], commits[at], places[at]))
+        answers = await write_all([(instance, _COMMIT, own) for instance, _, own in calls])
+        stored = dict(zip(chain(*(call[1] for call in calls)), chain(*answers), strict=True))
+        return [bool(stored.get(at)) for at in range(len(commits))]
+
+    async def confirm(self, events: Sequence[CommitEvent]) -> None:
+        newest = dict(sorted((event.conversation, event.version) for event in events))
+        items = [(unit_of(key), key, version) for key, version in newest.items()]
+        await write_all(
+            [
+                (instance, _CONFIRM, [part for at in indexes for part in items[at]])
+                for instance, indexes in self._fleet().by_home(item[0] for item in items).items()
+            ]
+        )
+
+    async def unpublished(self, limit: int) -> Sequence[CommitEvent]:
+        found = await every(
+            instance.call(_UNPUBLISHED, limit, *units) for instance, units in self._buckets()
+        )
+        return EVENTS.many(chain(*found))
+
+    async def heads(self, conversations: Sequence[bytes]) -> Sequence[Head | None]:
+        ids.check_keys(conversations)
+        items = [(unit_of(key), key) for key in conversations]
+        return HEADS.optional(await self._fleet().ask(_HEADS, items))
+
+    async def get(
+        self, refs: Sequence[tuple[bytes, int]], *, bodies: bool = False, latest: bool = False
+    ) -> Sequence[MessageRecord | None]:
+        ids.check_keys([key for key, _ in refs])
+        items = [(unit_of(key), key, seq) for key, seq in refs]
+        records = MESSAGES.optional(await self._fleet().ask(_GET, items, int(bodies)))
+        if bodies and any(record and record.body is None for record in records):
+            raise CorruptEntry("a large message's body is missing; restore from a backup")
+        return records
+
+    async def scan(
+        self, conversation: bytes, after: int, before: int, limit: int, *, newest_first: bool
+    ) -> Sequence[MessageRecord]:
+        self._check_scan(conversation, after, before, limit)
+        unit = unit_of(conversation)
+        arguments = unit, conversation, after, before, limit, int(newest_first)
+        return MESSAGES.many(await self._fleet().home[unit].call(_SCAN, *arguments))
+
+    async def transitions(
+        self, pairs: Sequence[tuple[bytes, int]], *, latest: bool = False
+    ) -> Sequence[Sequence[Transition]]:
+        ids.check_keys([key for key, _ in pairs])
+        items = [(unit_of(key), key, users.pack(user)) for key, user in pairs]
+        return list(map(codec.unpack_transitions, await self._fleet().ask(_TRANSITIONS, items)))
+
+    async def members_at(self, conversation: bytes, version: int) -> bytes:
+        ids.check_keys([conversation])
+        unit, cursor, parts = unit_of(conversation), b"0", []
+        instance = self._fleet().home[unit]
+        with unbroken():  # a cursor means nothing to the next run of the server
+            while True:
+                cursor, part = await instance.call(_MEMBERS, unit, conversation, version, cursor)
+                parts.append(part)
+                if cursor == b"0":
+                    return users.normalize(b"".join(parts))
+
+    async def drop_expired(self, now_ms: int) -> None:
+        for instance, units in self._buckets():
+            for _ in range(_EXPIRE_STEPS_MAX):
+                through_ms = now_ms - _EXPIRY_GRACE_MS
+                if await instance.call(_EXPIRE, through_ms, _EXPIRE_STEP, *units) < _EXPIRE_STEP:
+                    break
+
+    def _buckets(self) -> list[tuple[Instance, list[bytes]]]:
+        shares = self._fleet().by_home(BUCKET_UNITS)
+        return [(instance, [BUCKET_UNITS[at] for at in own]) for instance, own in shares.items()]
+
+    async def _load(self, conversations: Sequence[bytes], places: Sequence[bytes]) -> Loaded:
+        fleet, units = self._fleet(), list(map(unit_of, conversations))
+        chats, keys = fleet.by_home(units), fleet.by_home(map(_unit_in, places))
+        heads: dict[int, bytes | None] = {}
+        claims: dict[int, bytes | None] = {}
+        events: list[bytes] = []
+
+        async def load_from(instance: Instance) -> int:
+            own_chats, own_keys = chats.get(instance, []), keys.get(instance, [])
+            arguments: list[Argument] = [len(own_keys), *(places[at] for at in own_keys)]
+            for at in own_chats:
+                arguments += units[at], conversations[at]
+            reply = await instance.call(_LOAD, *arguments)
+            claims.update(zip(own_keys, reply[0], strict=True))
+            heads.update(zip(own_chats, reply[1], strict=True))
+            events.extend(reply[2])
+            return int(reply[3])
+
+        floors = await every(map(load_from, chats.keys() | keys.keys()))
+        return Loaded(
+            HEADS.optional(heads[at] for at in range(len(units))),
+            codec.unpack_claims([claims[at] for at in range(len(places))]),
+            EVENTS.many(events),
+            max(floors, default=0),
+        )
+
+    async def _reserve(self, wanted: Sequence[tuple[int, bytes, Claim]], now_ms: int) -> set[int]:
+        """Returns the commits that have a key which is taken."""
+        shares = self._fleet().by_home(_unit_in(place) for _, place, _ in wanted)
+        pairs = [(place, codec.pack_claim(replace(claim, seq=0))) for _, place, claim in wanted]
+        answers = await write_all(
+            [
+                (instance, _RESERVE, [now_ms, *(part for at in indexes for part in pairs[at])])
+                for instance, indexes in shares.items()
+            ]
+        )
+        outcomes = zip(chain(*shares.values()), chain(*answers), strict=True)
+        return {wanted[at][0] for at, reserved in outcomes if not reserved}
+
+
+def _unit_in(place: bytes) -> bytes:
+    return place.partition(b"/")[0]

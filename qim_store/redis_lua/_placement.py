@@ -1,0 +1,69 @@
+"""Which instance holds what.
+
+Data is placed in *units*: a mailbox shard (with its log and its users' sessions), a commit
+bucket, the outbox, and the registry. A unit's name starts each of its keys. It lives on the
+instance whose id wins a rendezvous hash, so adding an instance moves only what that one wins.
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+from blake3 import blake3
+
+from qim_store._model.constants import COMMIT_BUCKET_COUNT, MAILBOX_SHARD_COUNT_MAX
+from qim_store._model.records import Codec, Record
+
+REGISTRY_UNIT = b"r"
+OUTBOX_UNIT = b"o"
+SHARD_UNITS = [b"s%d" % shard for shard in range(MAILBOX_SHARD_COUNT_MAX)]
+BUCKET_UNITS = [b"b%03d" % bucket for bucket in range(COMMIT_BUCKET_COUNT)]
+
+# More than one conversation, log or instance averages in a millisecond.
+_FLOOR_PER_MS = 64
+_FLOOR_LEAST_STEP = 1 << 20
+_FLOOR_MAX = 1 << 47
+
+
+class Phase(IntEnum):
+    JOINING = 0  # blank instances may be taken in, since none holds data under this layout yet
+    MOVING = 1
+    READY = 2
+
+
+class Layout(Record, frozen=True):
+    """Every instance keeps a copy. Its format version is that of all the keys."""
+
+    identity: bytes
+    created_ms: int
+    shards: int
+    generation: int  # rises with each rebalance
+    phase: Phase
+    instances: tuple[int, ...]  # their ids, ascending
+    homes: tuple[int, ...]  # an instance id for each of `units(shards)`
+    earlier_instances: tuple[int, ...] = ()  # those of the generation before
+
+    def home_of_units(self) -> dict[bytes, int]:
+        return dict(zip(units(self.shards), self.homes, strict=True))
+
+    def next_floor(self, floor: int, now_ms: int) -> int:
+        """A number above every sequence and log offset that an instance may have lost.
+
+        It follows the clock, as a counter could itself have been lost.
+        """
+        by_clock = min((now_ms - self.created_ms) * _FLOOR_PER_MS, _FLOOR_MAX)
+        return max(floor, by_clock) + _FLOOR_LEAST_STEP
+
+
+LAYOUTS = Codec(Layout)
+
+
+def units(shards: int) -> list[bytes]:
+    return [REGISTRY_UNIT, OUTBOX_UNIT, *BUCKET_UNITS, *SHARD_UNITS[:shards]]
+
+
+def homes(shards: int, instances: Sequence[int]) -> tuple[int, ...]:
+    return tuple(_winner(unit, instances) for unit in units(shards))
+
+
+def _winner(unit: bytes, instances: Sequence[int]) -> int:
+    return max(instances, key=lambda instance: blake3(b"%s@%d" % (unit, instance)).digest(8))

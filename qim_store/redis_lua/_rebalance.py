@@ -1,0 +1,188 @@
+"""Moves a stopped store onto another list of instances.
+
+Every step can be repeated, and the phase is stored on each instance, so running it again after
+a crash finishes the job. From the first step to the last, no handle is admitted.
+"""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from qim_store._model.errors import ConfigError, NotFound
+from qim_store._model.results import Durability
+from qim_store.contracts import StoreUrl
+from qim_store.redis_lua import _enrolment, _placement, _settings, _tools
+from qim_store.redis_lua._enrolment import Member
+from qim_store.redis_lua._fleet import every
+from qim_store.redis_lua._placement import Layout, Phase
+from qim_store.redis_lua._server import Server
+
+Progress = Callable[[int, int], None]  # keys moved, and keys to move
+
+_ROUND_KEYS = 50_000  # copied before they are deleted at their source
+_EVERYSEC_LAG_S = 3.0
+
+
+class Moved(Struct, frozen=True):
+    keys: int = 0
+    of_keys: int = 0
+
+
+async def rebalance(present: StoreUrl, wanted: StoreUrl, progress: Progress) -> Moved:
+    before, after = (_settings.parse(url, os.environ) for url in (present, wanted))
+    if (before.root, before.db) != (after.root, after.db):
+        raise ConfigError("the two URLs must have the same prefix and database")
+    async with AsyncExitStack() as cleanup:
+        sources = {s.run_id: s for s in await _enrolment.connect_all(before, cleanup)}
+        targets = {s.run_id: s for s in await _enrolment.connect_all(after, cleanup)}
+        job = _Rebalance(before.root, sources, targets)
+        layout = await job.find_store()
+        if job.is_done():
+            await job.release_the_rest()
+            return Moved()
+        if not job.has_begun():
+            await _tools.check_sound(present)
+        leaving = [server for run_id, server in sources.items() if run_id not in targets]
+        await _tools.be_alone(before, layout, leaving, cleanup)
+        await _tools.be_alone(after, layout, list(targets.values()), cleanup)
+        return await job.run(progress)
+
+
+class _Rebalance:
+    def __init__(self, root: bytes, sources: dict[str, Server], targets: dict[str, Server]) -> None:
+        self._root = root
+        self._sources = sources.keys()
+        self._targets = targets.keys()
+        self._servers = list((sources | targets).values())
+        self._members: list[Member] = []
+
+    async def find_store(self) -> Layout:
+        """The furthest that any instance has got."""
+        self._members = await _enrolment.ask_all(self._servers)
+        layouts = [member.layout for member in self._members if member.layout is not None]
+        if not layouts:
+            raise NotFound("there is no store under this prefix")
+        if len({layout.identity for layout in layouts}) > 1:
+            raise ConfigError("the listed servers hold different stores; check the URLs")
+        return max(layouts, key=lambda layout: (layout.generation, layout.phase))
+
+    def is_done(self) -> bool:
+        staying = self._staying()
+        return any(m.layout for m in staying) and _enrolment.mismatch(staying) is None
+
+    def has_begun(self) -> bool:
+        return any(m.layout and m.layout.phase is not Phase.READY for m in self._members)
+
+    async def run(self, progress: Progress) -> Moved:
+        layout, moved = await self.find_store(), Moved()
+        if not self.has_begun():
+            layout = self._plan(layout)
+        self._check_lists(layout)
+        if layout.phase is Phase.JOINING:
+            await self._enter(layout, [member for member in self._members if member.layout])
+            await _enrolment.take_in(self._members, layout)
+            await self._make_durable()
+            layout = replace(layout, phase=Phase.MOVING)
+        if layout.phase is Phase.MOVING:
+            await self._enter(layout, self._members)
+            moved = await self._move_all(layout, progress)
+        await self._enter(replace(layout, phase=Phase.READY), self._staying())
+        await self.release_the_rest()
+        return moved
+
+    async def release_the_rest(self) -> None:
+        for member in self._members:
+            leaving = member.layout is not None and member.layout.phase is Phase.MOVING
+            if leaving and member.server.run_id not in self._targets:
+                await member.swap(None)
+
+    def _staying(self) -> list[Member]:
+        return [member for member in self._members if member.server.run_id in self._targets]
+
+    def _plan(self, layout: Layout) -> Layout:
+        kept = [member.id for member in self._staying() if member.layout]
+        first_new = max(layout.instances) + 1
+        instances = (*sorted(kept), *range(first_new, first_new + len(self._targets) - len(kept)))
+        return replace(
+            layout,
+            generation=layout.generation + 1,
+            phase=Phase.JOINING,
+            instances=instances,
+            homes=_placement.homes(layout.shards, instances),
+            earlier_instances=layout.instances,
+        )
+
+    def _check_lists(self, layout: Layout) -> None:
+        known = sorted(member.id for member in self._members if member.layout)
+        staying = [member.id for member in self._staying()]
+        may_join = layout.phase is Phase.JOINING
+        if (
+            len(known) != len(set(known))
+            or not set(known) >= set(layout.earlier_instances)
+            or len(staying) != len(layout.instances)
+            or not all(n in layout.instances if n else may_join for n in staying)
+            or not all(m.layout for m in self._members if m.server.run_id in self._sources)
+        ):
+            raise ConfigError(
+                "these are not the instances of the rebalance that is under way, or one has been "
+                "wiped; run it again with the same two URLs"
+            )
+
+    async def _enter(self, layout: Layout, members: Sequence[Member]) -> None:
+        floor = max(member.floor for member in self._members)  # units bring their sequences along
+        for member in members:
+            if not await member.swap(layout, floor=floor):
+                raise ConfigError("something else is changing this store's layout")
+        await self._make_durable()
+
+    async def _make_durable(self) -> None:
+        if any(server.durability is Durability.BUFFERED for server in self._servers):
+            await asyncio.sleep(_EVERYSEC_LAG_S)
+        self._members = await _enrolment.ask_all(self._servers)  # fails if one has restarted
+
+    async def _move_all(self, layout: Layout, progress: Progress) -> Moved:
+        by_id = {member.id: member.server for member in self._members}
+        homes = {unit: by_id[number] for unit, number in layout.home_of_units().items()}
+        total = everything = moved = 0
+        for server in self._servers:
+            async for found in self._keys(server, homes):
+                everything += len(found)
+                total += sum(home is not server for _, home in found)
+        progress(0, total)
+        for server in self._servers:
+            copied: list[bytes] = []
+            async for found in self._keys(server, homes):
+                strays = [(key, home) for key, home in found if home is not server]
+                await every(_copy(key, server, home) for key, home in strays)
+                copied += [key for key, _ in strays]
+                progress(moved := min(total, moved + len(strays)), total)
+                if len(copied) >= _ROUND_KEYS:
+                    await self._delete(server, copied)
+                    copied = []
+            await self._delete(server, copied)
+        return Moved(moved, everything)
+
+    async def _keys(
+        self, server: Server, homes: dict[bytes, Server]
+    ) -> AsyncIterator[list[tuple[bytes, Server]]]:
+        """The server's keys, with where each belongs."""
+        start = len(self._root)
+        async for keys in _tools.scan(server, self._root):
+            placed = ((key, homes.get(key[start:].partition(b"/")[0])) for key in keys)
+            yield [(key, home) for key, home in placed if home is not None]
+
+    async def _delete(self, server: Server, keys: Sequence[bytes]) -> None:
+        if keys:
+            await self._make_durable()  # the copies, before the originals go
+            for start in range(0, len(keys), _tools.SCAN_STEP):
+                await server.command("UNLINK", *keys[start : start + _tools.SCAN_STEP])
+
+
+async def _copy(key: bytes, source: Server, target: Server) -> None:
+    expires_ms = await source.command("PEXPIRETIME", key)
+    if (value := await source.command("DUMP", key)) is not None:
+        await target.command("RESTORE", key, max(0, expires_ms), value, "REPLACE", "ABSTTL")

@@ -1,0 +1,44 @@
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from qim_store.contracts import Lease, ShardRegistry
+from qim_store.redis_lua._link import Argument
+from qim_store.redis_lua._placement import REGISTRY_UNIT
+from qim_store.redis_lua._scripts import Script, script
+from qim_store.redis_lua._store import RedisStore
+
+_ACQUIRE, _RELEASE, _ATTEND = script("lease_acquire"), script("lease_release"), script("attend")
+_READ, _SWAP = script("fact_read"), script("fact_swap")
+
+
+class RedisRegistry(RedisStore, ShardRegistry):
+    async def acquire(self, name: str, owner: bytes, ttl_s: float) -> Lease | None:
+        return (await self.acquire_many([name], owner, ttl_s))[0]
+
+    async def acquire_many(
+        self, names: Sequence[str], owner: bytes, ttl_s: float
+    ) -> Sequence[Lease | None]:
+        epochs = await self._call(_ACQUIRE, owner, math.ceil(ttl_s * 1000), *names)
+        return [
+            Lease(name, owner, epoch) if epoch else None
+            for name, epoch in zip(names, epochs, strict=True)
+        ]
+
+    async def release(self, lease: Lease) -> None:
+        await self._call(_RELEASE, lease.name, lease.owner, lease.epoch)
+
+    async def attend(self, owner: bytes, ttl_s: float) -> Sequence[bytes]:
+        owners: list[bytes] = await self._call(_ATTEND, owner, math.ceil(ttl_s * 1000))
+        await self._fleet().be_counted()  # again, if the connection has been lost
+        return owners
+
+    async def fact(self, name: str) -> bytes | None:
+        value: bytes | None = await self._call(_READ, name)
+        return value
+
+    async def swap_fact(self, name: str, expected: bytes | None, value: bytes) -> bool:
+        return bool(await self._call(_SWAP, name, value, *(() if expected is None else [expected])))
+
+    async def _call(self, script: Script, *arguments: Argument) -> Any:
+        return await self._fleet().home[REGISTRY_UNIT].call(script, *arguments)

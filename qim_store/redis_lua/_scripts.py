@@ -1,0 +1,61 @@
+"""Loads the Lua scripts, and turns their failures into errors."""
+
+import hashlib
+import re
+from functools import cache
+from importlib.resources import files
+
+from msgspec import Struct
+
+from qim_store._model.errors import ConfigError, CorruptEntry, Overloaded, QimError, Unavailable
+
+_INCLUDE = re.compile(rb"^--#include (\w+)$", re.MULTILINE)
+_TRACE = re.compile(r" script: [0-9a-f]{40}, on @.*")
+
+
+class Script(Struct, frozen=True):
+    source: bytes
+    sha: bytes
+    writes: bool
+
+
+class StoreChanged(Unavailable):
+    """The server has restarted, or the layout has changed, since the connection was admitted."""
+
+
+# By a reply's first word. Each of these but the last two is raised before any write.
+_FAILURES: dict[str, tuple[type[QimError], str]] = {
+    "QIM_STAMP": (StoreChanged, "try again"),
+    "QIM_CORRUPT": (CorruptEntry, "restore the store from a backup"),
+    "OOM": (Overloaded, "raise maxmemory, or add an instance"),
+    "BUSY": (Unavailable, "try again"),
+    "MISCONF": (Unavailable, "it can't write to its disk"),
+    "NOREPLICAS": (Unavailable, "try again"),
+    "READONLY": (Unavailable, "it has become a replica"),
+    "MASTERDOWN": (Unavailable, "it has become a replica"),
+    "NOAUTH": (ConfigError, "put the password in the URL"),
+    "NOPERM": (ConfigError, "allow this user scripts, and the keys and channels under the prefix"),
+    "WRONGTYPE": (CorruptEntry, "something else writes keys under this store's prefix"),
+}
+_ACL_IN_SCRIPT = re.compile(r"ACL failure|user executing the script")
+
+
+@cache
+def script(name: str) -> Script:
+    directory = files(__package__) / "lua"
+    source = _INCLUDE.sub(
+        lambda line: (directory / "include" / f"{line[1].decode()}.lua").read_bytes(),
+        (directory / f"{name}.lua").read_bytes(),
+    )
+    sha = hashlib.sha1(source, usedforsecurity=False).hexdigest().encode()
+    return Script(source, sha, writes=b"no-writes" not in source.partition(b"\n")[0])
+
+
+def failure(server: str, reply: str) -> QimError:
+    code, _, detail = _TRACE.sub("", reply).partition(" ")
+    if _ACL_IN_SCRIPT.search(reply):
+        code = "NOPERM"
+    # Any other failure of a script comes from a stored value that isn't what it should be.
+    kind, advice = _FAILURES.get(code, (CorruptEntry, "a stored value may be damaged"))
+    said = detail if code in _FAILURES else reply
+    return kind(f"Redis at {server}: {said.rstrip('.')}; {advice}")

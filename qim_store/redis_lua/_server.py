@@ -1,0 +1,94 @@
+"""A connection to one run of one server, which has passed the preflight."""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+from qim_store._model.errors import OutcomeUnknown, Unavailable
+from qim_store._model.results import Durability
+from qim_store.redis_lua import _preflight
+from qim_store.redis_lua._link import Argument, Link, NoReply, Refused
+from qim_store.redis_lua._scripts import Script, failure
+from qim_store.redis_lua._settings import Address, Settings
+
+
+class Server:
+    run_id: str
+    durability: Durability
+
+    def __init__(self, link: Link, settings: Settings, address: Address) -> None:
+        self.link = link
+        self.address = address
+        self._root = settings.root
+        self._clock_offset_ms = 0
+        self._loads_torn_aof = False
+
+    @classmethod
+    async def connect(cls, settings: Settings, address: Address) -> "Server":
+        server = cls(await Link.open(settings, address), settings, address)
+        try:
+            info = _preflight.parse_info(await server.command("INFO"))
+            if info.get("loading") == "1":
+                raise Unavailable(f"Redis at {address} is loading its data; try again shortly")
+            config = await server._config()
+            server.durability = _preflight.durability(address, settings, info, config)
+            server.run_id = info["run_id"]
+            server._loads_torn_aof = _preflight.loads_torn_aof(info, config)
+            seconds, micros = map(int, await server.command("TIME"))
+            server._clock_offset_ms = seconds * 1000 + micros // 1000 - server.now_ms()
+        except BaseException:
+            await server.close()
+            raise
+        return server
+
+    def now_ms(self) -> int:
+        """The server's clock, by which its keys expire."""
+        return time.monotonic_ns() // 1_000_000 + self._clock_offset_ms
+
+    async def command(self, *command: Argument) -> Any:
+        """For a command that is safe to repeat."""
+        try:
+            return await self.link.send(*command)
+        except Refused as reply:
+            raise failure(str(self.address), str(reply)) from None
+        except NoReply as cause:
+            raise self._unanswered(cause, writes=False) from None
+
+    async def run(self, script: Script, *arguments: Argument) -> Any:
+        try:
+            try:
+                return await self.link.send("EVALSHA", script.sha, 0, self._root, *arguments)
+            except Refused as reply:
+                if not str(reply).startswith("NOSCRIPT"):
+                    raise
+            return await self.link.send("EVAL", script.source, 0, self._root, *arguments)
+        except Refused as reply:
+            if str(reply).startswith(("READONLY", "MASTERDOWN")):
+                await self.close()  # the address may lead to the new primary by now
+            raise failure(str(self.address), str(reply)) from None
+        except NoReply as cause:
+            raise self._unanswered(cause, writes=script.writes) from None
+
+    async def drop_torn_writes(self) -> None:
+        """Ask for a new AOF, without any half of a transaction. See `begin_writes` in guard.lua."""
+        if self._loads_torn_aof:
+            with suppress(Refused, NoReply):  # it is under way already, or not allowed
+                await self.link.send("BGREWRITEAOF")
+
+    async def close(self) -> None:
+        await self.link.close()
+
+    async def _config(self) -> dict[str, str]:
+        try:
+            found = await self.link.send("CONFIG", "GET", *_preflight.CONFIG_NAMES)
+        except Refused:
+            return {}
+        except NoReply as cause:
+            raise self._unanswered(cause, writes=False) from None
+        texts = [value.decode() for value in found]
+        return dict(zip(texts[::2], texts[1::2], strict=True))
+
+    def _unanswered(self, cause: NoReply, *, writes: bool) -> Exception:
+        if writes:
+            return OutcomeUnknown(f"Redis at {self.address} didn't answer a write: {cause}")
+        return Unavailable(f"Redis at {self.address} didn't answer: {cause}")

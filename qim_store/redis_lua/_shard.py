@@ -1,0 +1,201 @@
+"""Writes to one mailbox shard: load, apply the rules, and store if nothing has changed."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+
+from qim_store._model import fusing, ids, users
+from qim_store._model.errors import Fenced, Overloaded
+from qim_store._model.shard_state import Progress, ShardState
+from qim_store.contracts import (
+    AppendMailboxBatch,
+    BackendOptions,
+    Delivery,
+    DispatchManifest,
+    DispatchReceipt,
+    Fence,
+    WatermarkAdvance,
+    unbroken,
+)
+from qim_store.redis_lua import _shard_codec as codec
+from qim_store.redis_lua._fleet import Fleet
+from qim_store.redis_lua._link import Argument
+from qim_store.redis_lua._placement import SHARD_UNITS
+from qim_store.redis_lua._scripts import Script, script
+from qim_store.redis_lua._shard_codec import REF_BYTES, TIME_BYTES, Arrival, Bucket, Snapshot
+
+_LOAD, _SWAP, _APPEND = script("shard_load"), script("shard_swap"), script("shard_append")
+_APPLY, _FORGET = script("shard_apply"), script("shard_forget")
+
+_RACES_MAX = 64
+
+_Known = tuple[Progress | None, Arrival | None]
+
+
+class Shard:
+    def __init__(self, fleet: Fleet, number: int, options: BackendOptions) -> None:
+        self._options = options
+        self.unit = SHARD_UNITS[number]
+        self.instance = fleet.home[self.unit]
+        self.channel = fleet.channels + self.unit + b"/news"
+        self._turn = asyncio.Lock()  # or this process's own lanes would race each other
+        self._latest: Snapshot | None = None  # a guess, which only a stored change confirms
+
+    async def load(self, names: Sequence[bytes] = ()) -> tuple[Snapshot, list[_Known]]:
+        *fields, rows = await self.instance.call(_LOAD, self.unit, *names)
+        snapshot = Snapshot.decode(*fields)
+        known = map(codec.unpack_progress, rows)
+        return snapshot, [(snapshot.state.remembered(p), arrival) for p, arrival in known]
+
+    async def claim(self, shard_epoch: int | None) -> ShardState:
+        async with self._turn:
+            nonce = await self.instance.run_token() + os.urandom(8)
+            return await self._change(lambda state: state.claimed(nonce, shard_epoch))
+
+    async def advance(self, advance: WatermarkAdvance) -> None:
+        async with self._owning(advance.fence):
+            await self._change(lambda state: state.advanced(advance), self.channel)
+
+    async def begin(self, fence: Fence, manifest: DispatchManifest) -> DispatchReceipt:
+        async with self._owning(fence):
+            for _ in range(_RACES_MAX):
+                before, [(known, arrival)] = await self.load([manifest.dispatch_id])
+                before.state.check_fence(fence)
+                state, progress = before.state.begin(manifest, known, self._options.now_ms())
+                if state is before.state:
+                    return progress.receipt(fresh=False)
+                bucket = await self._bucket(before, state)
+                row = codec.pack_progress(progress, arrival or Arrival(bucket, state.arrived_ms))
+                after = before.then(state, bucket)
+                if await self._store(_SWAP, before, after, b"", manifest.dispatch_id, row):
+                    return progress.receipt(fresh=known is None)
+        raise _contended()
+
+    async def append(self, batch: AppendMailboxBatch) -> None:
+        async with self._turn:
+            for _ in range(_RACES_MAX):
+                before, [(known, arrival)] = await self.load([batch.dispatch_id])
+                if (changed := before.state.append(batch, known)) is None:
+                    return
+                assert arrival is not None  # since a chunk was pending
+                state, progress = changed
+                if await self._store(
+                    _APPEND,
+                    before,
+                    before.then(state),
+                    self._options.mailbox_max_entries,
+                    arrival.bucket.header(),
+                    batch.tenant_id,
+                    batch.dispatch_id,
+                    codec.pack_progress(progress, arrival),
+                    ids.split_mailbox_seq(batch.mailbox_seq)[1].to_bytes(REF_BYTES),
+                    arrival.arrived_ms.to_bytes(TIME_BYTES) + batch.payload,
+                    users.normalize(batch.recipients),
+                ):
+                    return
+        raise _contended()
+
+    async def apply(self, fence: Fence, deliveries: Sequence[Delivery]) -> Sequence[int] | None:
+        """The fused step. None means that it wrote nothing, and the stepwise rules must decide.
+
+        An unknown outcome is raised, never answered with None.
+        """
+        last = deliveries[-1].log_offset
+        async with self._owning(fence):
+            if (
+                (before := self._latest)
+                and (fused := _presume_new(before, fence, deliveries))
+                and await self._apply(before, last, fused, presumed=True)
+            ):
+                return fused.mailbox_seqs
+            for _ in range(_RACES_MAX):
+                before, known = await self.load([d.dispatch_id for d in deliveries])
+                before.state.check_fence(fence)
+                if before.state.unpassed:
+                    return None
+                fused = fusing.sort_out(before.state, deliveries, [p for p, _ in known])
+                if fused is None:
+                    return None
+                if last <= before.state.begun_offset or await self._apply(before, last, fused):
+                    return fused.mailbox_seqs
+        raise _contended()
+
+    async def forget(self, before_offset: int) -> None:
+        async with self._turn:
+            state = await self._change(lambda state: state.forgetting(before_offset))
+        forgotten, cursor = state.forgotten_seq.to_bytes(8), b"0"
+        while (cursor := await self.instance.call(_FORGET, self.unit, forgotten, cursor)) != b"0":
+            pass
+
+    @asynccontextmanager
+    async def _owning(self, fence: Fence) -> AsyncIterator[None]:
+        """A fence ends with the server's run: the watermarks may have gone back since."""
+        async with self._turn:
+            with unbroken():
+                run_token = await self.instance.run_token()
+                if type(fence.nonce) is not bytes or not fence.nonce.startswith(run_token):
+                    raise Fenced(f"Redis has restarted; claim shard {fence.shard} again")
+                yield
+
+    async def _change(
+        self, rule: Callable[[ShardState], ShardState], channel: bytes = b""
+    ) -> ShardState:
+        for _ in range(_RACES_MAX):
+            before = (await self.load())[0]
+            state = rule(before.state)
+            if state == before.state or await self._store(
+                _SWAP, before, before.then(state), channel
+            ):
+                return state
+        raise _contended()
+
+    async def _apply(
+        self, before: Snapshot, last_offset: int, fused: fusing.Fused, *, presumed: bool = False
+    ) -> bool:
+        state = before.state.passed(last_offset, self._options.now_ms())
+        bucket = await self._bucket(before, state)
+        return await self._store(
+            _APPLY,
+            before,
+            before.then(state, bucket),
+            self._options.mailbox_max_entries,
+            bucket.header(),
+            state.arrived_ms.to_bytes(TIME_BYTES),
+            self.channel,
+            int(presumed),
+            codec.pack_repeats(fused.repeats.items()),
+            *codec.pack_deliveries(fused.fresh),
+        )
+
+    async def _bucket(self, before: Snapshot, state: ShardState) -> Bucket:
+        server_ms = await self.instance.now_ms()
+        return before.bucket_for(state, self._options.mailbox_retention_ms, server_ms)
+
+    async def _store(
+        self, script: Script, before: Snapshot, after: Snapshot, *arguments: Argument
+    ) -> bool:
+        self._latest = None
+        if await self.instance.call(script, self.unit, *before.change_to(after), *arguments):
+            self._latest = after
+        return self._latest is after
+
+
+def _presume_new(
+    latest: Snapshot, fence: Fence, deliveries: Sequence[Delivery]
+) -> fusing.Fused | None:
+    """The usual case, which needs no load: the script checks what is presumed here."""
+    state = latest.state
+    if (
+        state.unpassed
+        or state.fence(fence.shard) != fence
+        or deliveries[0].log_offset <= state.begun_offset
+        or len({delivery.dispatch_id for delivery in deliveries}) < len(deliveries)
+    ):
+        return None
+    base = ids.mailbox_seq(state.shard_epoch, 0)
+    return fusing.Fused([base + delivery.log_offset for delivery in deliveries], deliveries, {})
+
+
+def _contended() -> Overloaded:
+    return Overloaded("other writers keep changing this shard; try again")

@@ -1,0 +1,152 @@
+"""A mailbox shard's state, time buckets and progress, as stored."""
+
+import os
+import struct
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from qim_store._model import users, watermarks
+from qim_store._model.constants import DAY_MS, SECOND_MS
+from qim_store._model.errors import CorruptEntry
+from qim_store._model.records import Codec, Record, encode
+from qim_store._model.shard_state import Progress, ShardState
+from qim_store.contracts import Delivery
+from qim_store.redis_lua._link import Argument
+
+TIME_BYTES = REF_BYTES = 6
+
+_BUCKETS_PER_RETENTION = 30
+_SHORTEST_BUCKET_MS = SECOND_MS
+_ENDLESS_BUCKET_MS = 30 * DAY_MS
+_EXPIRY_GRACE_MS = 60 * SECOND_MS  # so that it is the readers' clock that decides, to the moment
+_PROGRESS = struct.Struct(">32sQQ")
+_FIRST_SIGHT_BYTES = 40  # progress that was observed once leaves its last field out
+_DISPATCH = struct.Struct(">16s32sQ")
+_COUNT = struct.Struct(">I")
+
+
+class Bucket(Record, frozen=True):
+    """A span of a shard's arrivals. All its keys expire together."""
+
+    number: int
+    shard_epoch: int
+    opened_ms: int
+    retention_ms: int | None
+    expires_ms: int  # by the server's clock; 0: never
+
+    def header(self) -> bytes:
+        times = self.opened_ms.to_bytes(TIME_BYTES) + self.expires_ms.to_bytes(TIME_BYTES)
+        return self.number.to_bytes(4) + self.shard_epoch.to_bytes(2) + times
+
+
+class Arrival(Record, frozen=True):
+    """When a dispatch began, which its later chunks need to know."""
+
+    bucket: Bucket
+    arrived_ms: int
+
+
+class _StoredState(Record, frozen=True):
+    state: ShardState  # without its watermarks, which have their own key
+    bucket: Bucket | None
+
+
+class _Unfinished(Record, frozen=True):
+    pending: tuple[tuple[int, int, tuple[int, ...]], ...]
+    arrival: Arrival
+
+
+_STATES, _UNFINISHED = Codec(_StoredState), Codec(_Unfinished)
+
+
+class Snapshot(Struct, frozen=True):
+    """A shard as of one revision."""
+
+    revision: bytes = b""
+    state: ShardState = ShardState()
+    bucket: Bucket | None = None
+
+    @classmethod
+    def decode(cls, revision: bytes, state: bytes | None, epoch: int, blob: bytes) -> "Snapshot":
+        if not revision:
+            return cls()
+        stored = _STATES.one(state or b"")
+        watermarks.unpack_offsets(blob)
+        if epoch != stored.state.shard_epoch:
+            raise CorruptEntry("a shard's watermarks are of another epoch; restore from a backup")
+        return cls(revision, replace(stored.state, packed_watermarks=blob), stored.bucket)
+
+    def then(self, state: ShardState, bucket: Bucket | None = None) -> "Snapshot":
+        # Random, as a counter would repeat after a rollback.
+        return Snapshot(os.urandom(8), state, bucket or self.bucket)
+
+    def change_to(self, after: "Snapshot") -> tuple[Argument, ...]:
+        """As `take_change` in shard.lua takes it, less the unit."""
+        state = after.state
+        stored = encode(_StoredState(replace(state, packed_watermarks=b""), after.bucket))
+        return self.revision, after.revision, stored, state.shard_epoch, state.packed_watermarks
+
+    def bucket_for(self, state: ShardState, retention_ms: int | None, server_ms: int) -> Bucket:
+        """The bucket of what arrives with `state`: the present one while that can keep it."""
+        span_ms, kept_until_ms = _ENDLESS_BUCKET_MS, 0
+        if retention_ms is not None:
+            span_ms = max(_SHORTEST_BUCKET_MS, retention_ms // _BUCKETS_PER_RETENTION)
+            kept_until_ms = server_ms + retention_ms + _EXPIRY_GRACE_MS
+        bucket = self.bucket
+        if (
+            bucket is not None
+            and (bucket.shard_epoch, bucket.retention_ms) == (state.shard_epoch, retention_ms)
+            and state.arrived_ms < bucket.opened_ms + span_ms
+            and kept_until_ms <= bucket.expires_ms
+        ):
+            return bucket
+        number = 0 if bucket is None else bucket.number + 1
+        expires_ms = kept_until_ms and kept_until_ms + span_ms
+        return Bucket(number, state.shard_epoch, state.arrived_ms, retention_ms, expires_ms)
+
+
+def pack_progress(progress: Progress, arrival: Arrival | None = None) -> bytes:
+    packed = _PROGRESS.pack(progress.digest, progress.mailbox_seq, progress.observed_seq)
+    if progress.pending:
+        assert arrival is not None
+        return packed + encode(_Unfinished(progress.pending, arrival))
+    return packed if progress.observed_seq != progress.mailbox_seq else packed[:_FIRST_SIGHT_BYTES]
+
+
+def unpack_progress(row: bytes | None) -> tuple[Progress | None, Arrival | None]:
+    """The arrival is kept only while chunks are pending."""
+    if row is None:
+        return None, None
+    if len(row) == _FIRST_SIGHT_BYTES:
+        row += row[-8:]
+    if len(row) < _PROGRESS.size:
+        raise CorruptEntry("a dispatch's progress is damaged; restore from a backup")
+    progress = Progress(*_PROGRESS.unpack_from(row))
+    if len(row) == _PROGRESS.size:
+        return progress, None
+    rest = _UNFINISHED.one(row[_PROGRESS.size :])
+    return replace(progress, pending=rest.pending), rest.arrival
+
+
+def pack_repeats(repeats: Iterable[tuple[bytes, Progress]]) -> bytes:
+    rows = ((name, pack_progress(progress)) for name, progress in repeats)
+    return b"".join(name + bytes([len(row)]) + row for name, row in rows)
+
+
+def pack_deliveries(deliveries: Sequence[Delivery]) -> list[Argument]:
+    """Each tenant, and its dispatches as shard_apply.lua takes them."""
+    tenants: dict[int, list[bytes]] = {}
+    head, count = _DISPATCH.pack, _COUNT.pack
+    for d in deliveries:
+        packed = users.normalize(d.recipients) if len(d.recipients) > 1 else d.recipients.tobytes()
+        tenants.setdefault(d.tenant_id, []).extend(
+            (
+                head(d.dispatch_id, d.digest, d.log_offset << 16 | len(d.payload)),
+                d.payload,
+                count(len(packed)),
+                packed,
+            )
+        )
+    return [part for tenant, parts in tenants.items() for part in (tenant, b"".join(parts))]

@@ -1,0 +1,109 @@
+"""What the `qim` command does to a whole store."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from qim_store._model.cursors import SECRET_FACT
+from qim_store._model.errors import ReadinessFailed, StoreLocked
+from qim_store.contracts import BackendOptions, StoreUrl
+from qim_store.redis_lua import _enrolment, _preflight, _settings
+from qim_store.redis_lua._backend import open_backend
+from qim_store.redis_lua._fleet import handles_channel
+from qim_store.redis_lua._placement import REGISTRY_UNIT, Layout
+from qim_store.redis_lua._server import Server
+from qim_store.redis_lua._settings import Settings
+from qim_store.redis_lua._subscriber import Subscriber
+
+SCAN_STEP = 512
+
+_ONLY_OPEN = BackendOptions(
+    shards=None, now_ms=int, mailbox_retention_ms=None, mailbox_max_entries=1, create=False
+)
+_LOOKS = 5
+_LOOK_AGAIN_S = 0.1
+
+
+async def accept_loss(url: StoreUrl) -> bool:
+    """Put a store back in service after an instance lost or tore writes. False if none has."""
+    try:
+        await check_sound(url)
+    except ReadinessFailed:
+        pass
+    else:
+        return False
+    async with _connected(url) as (settings, servers), AsyncExitStack() as cleanup:
+        members = await _enrolment.find_or_create(servers, _ONLY_OPEN)
+        layout = members[0].layout
+        assert layout is not None
+        await be_alone(settings, layout, servers, cleanup)
+        # First, as any cursor may have passed what was lost. A new secret rebases them all.
+        home = next(m.server for m in members if m.id == layout.home_of_units()[REGISTRY_UNIT])
+        await home.command("HDEL", settings.root + REGISTRY_UNIT + b"/facts", SECRET_FACT)
+        for server in servers:
+            await server.command("DEL", settings.root + b"unfinished")
+        for fields in ("seen", "stamp"), ("lost",):
+            for server in servers:
+                await server.command("HDEL", settings.root + b"meta", *fields)
+    return True
+
+
+async def erase(url: StoreUrl) -> None:
+    """Delete every key under the URL's prefix."""
+    async with _connected(url) as (settings, servers):
+        for server in servers:
+            async for keys in scan(server, settings.root):
+                await server.command("DEL", *keys)
+
+
+async def memory_used(url: StoreUrl) -> int:
+    """By the servers, for whatever they hold, less their buffers."""
+    total = 0
+    async with _connected(url) as (_, servers):
+        for server in servers:
+            info = _preflight.parse_info(await server.command("INFO", "memory"))
+            buffers = int(info["mem_clients_normal"]) + int(info["mem_aof_buffer"])
+            total += int(info["used_memory"]) - buffers
+    return total
+
+
+async def check_sound(url: StoreUrl) -> None:
+    """Raise whatever opening the store would."""
+    await (await open_backend(url, _ONLY_OPEN)).close()
+
+
+async def be_alone(
+    settings: Settings, layout: Layout, servers: Sequence[Server], cleanup: AsyncExitStack
+) -> None:
+    """Raise StoreLocked if a handle or a tool has the store open, and count as one from now on."""
+    channel = handles_channel(settings, layout)
+    for server in servers:
+        subscriber = Subscriber(settings, server.address)
+        cleanup.push_async_callback(subscriber.close)
+        await subscriber.listen(channel, lambda _: None)
+        for _ in range(_LOOKS):  # the server may not have seen a handle's close yet
+            if not (others := (await server.command("PUBSUB", "NUMSUB", channel))[1] - 1):
+                break
+            await asyncio.sleep(_LOOK_AGAIN_S)
+        else:
+            raise StoreLocked(f"this store is open in {others} other place(s); close them first")
+
+
+async def scan(server: Server, root: bytes) -> AsyncIterator[list[bytes]]:
+    cursor = b"0"
+    while True:
+        cursor, keys = await server.command(
+            "SCAN", cursor, "MATCH", root + b"*", "COUNT", SCAN_STEP
+        )
+        if keys:
+            yield keys
+        if cursor == b"0":
+            return
+
+
+@asynccontextmanager
+async def _connected(url: StoreUrl) -> AsyncIterator[tuple[Settings, list[Server]]]:
+    settings = _settings.parse(url, os.environ)
+    async with AsyncExitStack() as cleanup:
+        yield settings, await _enrolment.connect_all(settings, cleanup)

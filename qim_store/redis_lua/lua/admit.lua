@@ -1,0 +1,34 @@
+#!lua flags=no-cluster,allow-oom
+-- Admit a connection to the store. The first to meet a new run of the server records that the
+-- tail of the last run may be gone: logs start a new stretch, and numbers skip past the floor.
+-- Arguments: the layout as just read, the server's run_id, 8 random bytes, the floor for a new
+-- run, and the highest count of this instance's writes that anyone is known to have seen.
+-- Returns: the stamp for guard.lua, or '' if writes were lost that others may rely on, or
+-- half of a script was applied.
+--#include basics
+
+local layout, run_id, random = take(), take(), take()
+local floor, witnessed = take_number(), take_number()
+
+local meta = call('HMGET', META, 'layout', 'run_id', 'stamp', 'writes', 'gap_start', 'gap_end',
+  'lost')
+if meta[1] ~= layout then fail('STAMP', 'the store has changed') end
+if meta[7] then return '' end
+
+-- Counts in the gap were never reached by what this instance holds now.
+local restarted = meta[2] ~= run_id
+local gap_start, gap_end = tonumber(meta[5]), tonumber(meta[6])
+if restarted then
+  gap_start = tonumber(meta[4])
+  gap_end = math.max(gap_start, witnessed, floor) + 1
+  call('HSET', META, 'run_id', run_id, 'token', random, 'floor', decimal(floor),
+    'writes', decimal(gap_end), 'gap_start', decimal(gap_start), 'gap_end', decimal(gap_end))
+end
+local torn = restarted and call('EXISTS', UNFINISHED) == 1
+if torn or (gap_start < witnessed and witnessed < gap_end) then
+  call('HSET', META, 'lost', 1, 'stamp', random)
+  return ''
+end
+if meta[3] and not restarted then return meta[3] end
+call('HSET', META, 'stamp', random)
+return random

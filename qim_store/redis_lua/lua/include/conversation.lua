@@ -1,0 +1,42 @@
+-- A conversation's keys. Its head is stored behind its version and the counts of its messages
+-- and of the users who were ever members, which prove that those keys are whole.
+
+local HEAD_PREFIX_BYTES = 20
+
+local function damaged(part)
+  fail('CORRUPT', "a conversation's " .. part .. ' key is missing, or not whole')
+end
+
+local function open_conversation(unit, name)
+  local bucket = root .. unit .. '/'
+  local chat = {bucket = bucket, name = name, version = 0, messages = 0, members = 0}
+  local stored = call('HGET', bucket .. 'heads', name)
+  if stored then
+    chat.version, chat.messages, chat.members = struct.unpack('>I8I8I4', stored)
+    chat.head = sub(stored, HEAD_PREFIX_BYTES + 1)
+  elseif call('EXISTS', bucket .. 'messages/' .. name, bucket .. 'members/' .. name) > 0 then
+    damaged('heads')
+  end
+  return chat
+end
+
+local function key_of(chat, part)
+  return chat.bucket .. part .. '/' .. chat.name
+end
+
+local function messages_of(chat)
+  local key = key_of(chat, 'messages')
+  if call('ZCARD', key) ~= chat.messages then damaged('messages') end
+  return key
+end
+
+local function members_of(chat)
+  local key = key_of(chat, 'members')
+  if call('HLEN', key) ~= chat.members then damaged('members') end
+  return key
+end
+
+local function save_head(chat)
+  local prefix = pack('>I8I8I4', chat.version, chat.messages, chat.members)
+  call('HSET', chat.bucket .. 'heads', chat.name, prefix .. chat.head)
+end

@@ -1,0 +1,33 @@
+-- Ties a call to the store, and the run of the server, that its handle was admitted to.
+--
+-- ARGV[2] is the stamp from admit.lua. ARGV[3] is empty for a lone instance. Otherwise it has
+-- each instance's count of writes as the handle last saw it, 6 bytes each. A write may rely on
+-- all those, so the highest are kept, and prove it if another instance loses any.
+
+local stamp, seen = take(), take()
+local meta = call('HMGET', META, 'stamp', 'writes', 'seen')
+if meta[1] ~= stamp then fail('STAMP', 'the store has changed') end
+
+local function answer(result)
+  return {tonumber(meta[2]), result}
+end
+
+-- A script's writes are one transaction in the AOF. If a crash tears one, the server skips it at
+-- the next start, but can leave its first half in the file, and apply that at the start after.
+-- This mark then stays, for admit.lua to find.
+local function begin_writes()
+  call('SADD', UNFINISHED, stamp)
+end
+
+local function answer_written(result)
+  call('SREM', UNFINISHED, stamp)
+  if seen == '' then return answer(result) end
+  local highest, stored = {}, meta[3] or seen
+  for at = 1, #seen, 6 do
+    local mine, theirs = struct.unpack('>I6', seen, at), struct.unpack('>I6', stored, at)
+    highest[#highest + 1] = pack('>I6', math.max(mine, theirs))
+  end
+  local writes = meta[2] + 1
+  call('HSET', META, 'writes', decimal(writes), 'seen', table.concat(highest))
+  return {writes, result}
+end

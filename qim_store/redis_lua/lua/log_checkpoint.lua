@@ -1,0 +1,12 @@
+#!lua flags=no-cluster,allow-oom
+-- Raise the position of a log's consumer.
+-- Arguments: the log's unit, and the offset.
+--#include basics
+--#include guard
+--#include log
+
+local log, offset = open_log(take()), take_number()
+
+begin_writes()
+if offset > log.checkpoint then call('HSET', log.key, 'checkpoint', decimal(offset)) end
+return answer_written(1)

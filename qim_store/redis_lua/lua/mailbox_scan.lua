@@ -1,0 +1,74 @@
+#!lua flags=no-writes,no-cluster
+-- A page of one mailbox, with its watermark, as of one moment.
+-- Arguments: the shard's unit, the tenant, the packed user, their lane, the cap, the latest
+-- arrival time that has expired, the position to start after ('' for the floor), the one to end
+-- at, and the most entries and bytes.
+-- Returns: the shard's epoch and watermarks, and unless the mailbox has nothing new: its floor,
+-- 1 if age has raised that since it was stored, 1 if there is more, the entries' positions
+-- (joined), and their payloads.
+--#include basics
+--#include guard
+--#include positions
+--#include shard
+--#include mailbox
+--#include retention
+
+local STEP = 256
+
+local shard = open_shard(take())
+local keys, user, lane = tenant_keys(shard, take()), take(), take_number()
+local cap, cutoff, start, up_to = take_number(), take_number(), take(), position(take())
+local max_items, bytes_left = take_number(), take_number()
+
+local newest = call('HGET', keys.newest, user)
+if newest and shard.revision == '' then fail('CORRUPT', "a shard's state is missing") end
+if newest and start ~= '' and not below(position(start), position(newest)) then
+  return answer({shard.epoch, shard.blob})
+end
+
+local box = open_mailbox(keys, user, newest)
+apply_cap(box, cap)
+local unaged = box.floor
+apply_age(box, shard, cutoff)
+local after = start == '' and box.floor or position(start)
+local through = lower(visible(shard, lane), up_to)
+
+local seqs, payloads = {}, {}
+
+-- Returns whether the page is full, with an entry to spare.
+local function add(bucket, first, last)
+  local epoch = pack('>I2', bucket.epoch)
+  while first <= last do
+    local step = math.min(STEP, last - first + 1, max_items - #payloads)
+    if step == 0 then return true end
+    local joined, fields = refs(bucket, first, first + step - 1), {}
+    local high = sub(joined, 1, 4)
+    for at = 1, #joined, REF_BYTES do
+      if sub(joined, at, at + 3) ~= high then break end
+      fields[#fields + 1] = sub(joined, at, at + REF_BYTES - 1)
+    end
+    for i, payload in ipairs(call('HMGET', payloads_key(bucket, high), unpack(fields))) do
+      if not payload then fail('CORRUPT', "a mailbox entry's payload is missing") end
+      bytes_left = bytes_left - (#payload - 6)
+      if bytes_left < 0 and #payloads > 0 then return true end
+      seqs[#seqs + 1], payloads[#payloads + 1] = epoch .. fields[i], payload
+    end
+    first = first + #fields
+  end
+  return false
+end
+
+local full = false
+if not below(after, box.floor) then
+  if below(after, box.lost) then fail('CORRUPT', 'mailbox entries are missing before their time') end
+  for _, bucket in ipairs(box.buckets) do
+    if below(after, end_of(bucket)) then
+      local ends_here = below(through, end_of(bucket))
+      local first = count_through(bucket, after) + 1
+      full = add(bucket, first, ends_here and count_through(bucket, through) or bucket.count)
+      if full or ends_here then break end
+    end
+  end
+end
+return answer({shard.epoch, shard.blob, packed_position(box.floor),
+  below(unaged, box.floor) and 1 or 0, full and 1 or 0, table.concat(seqs), payloads})

@@ -1,0 +1,27 @@
+#!lua flags=no-cluster,allow-oom
+-- Store a mailbox's floor as the cap, age and a bound leave it, and free what is below.
+-- Arguments: the shard's unit, the tenant, the packed user, their lane, the cap, the latest
+-- arrival time that has expired, and the position through which to drop visible entries.
+-- Returns: the floor.
+--#include basics
+--#include guard
+--#include positions
+--#include shard
+--#include mailbox
+--#include retention
+
+local shard = open_shard(take())
+local keys, user, lane = tenant_keys(shard, take()), take(), take_number()
+local cap, cutoff = take_number(), take_number()
+local through = lower(position(take()), visible(shard, lane))
+
+local newest = call('HGET', keys.newest, user)
+local box = open_mailbox(keys, user, newest)
+if not newest then return answer(packed_position(START)) end
+if not below(through, box.lost) then box.floor = higher(box.floor, box.lost) end
+apply_bound(box, through)
+apply_cap(box, cap)
+apply_age(box, shard, cutoff)
+begin_writes()
+free_below_floor(box)
+return answer_written(packed_position(box.floor))

@@ -1,0 +1,10 @@
+#!lua flags=no-writes,no-cluster
+-- Arguments: each conversation's unit and name.
+-- Returns: for each its head, or nil.
+--#include basics
+--#include guard
+--#include conversation
+
+local heads = {}
+while more() do heads[#heads + 1] = open_conversation(take(), take()).head or false end
+return answer(heads)

@@ -1,0 +1,18 @@
+#!lua flags=no-writes,no-cluster
+-- What a writer plans from, as of one moment.
+-- Arguments: a count and so many claims' keys, then each conversation's unit and name.
+-- Returns: the claims, the heads, those conversations' unpublished events, and the floor.
+--#include basics
+--#include guard
+--#include conversation
+
+local claims, heads, events = {}, {}, {}
+for i = 1, take_number() do claims[i] = call('GET', root .. take()) end
+while more() do
+  local chat = open_conversation(take(), take())
+  heads[#heads + 1] = chat.head or false
+  for _, event in ipairs(call('ZRANGE', key_of(chat, 'unpublished'), 0, -1)) do
+    events[#events + 1] = event
+  end
+end
+return answer({claims, heads, events, tonumber(call('HGET', META, 'floor'))})

@@ -1,0 +1,70 @@
+#!lua flags=no-cluster
+-- The fused step: whole dispatches, their progress and all 64 watermarks, with no lane behind.
+-- Run twice, it writes nothing, since the revision has changed.
+-- Arguments: the change (see shard.lua), the cap, the bucket's header, the arrival time, the
+-- channel to tell, 1 if the dispatches are only presumed new, the repeats (an id and its progress,
+-- joined), then for each tenant its number and its dispatches, joined, in log order.
+-- Returns: 1, or 0 if nothing was written because the shard has changed or knows a dispatch.
+--#include basics
+--#include guard
+--#include hashes
+--#include positions
+--#include shard
+--#include mailbox
+--#include retention
+--#include delivery
+
+local shard, cap, header, arrived = take_change(), take_number(), take(), take()
+if not shard then return answer(0) end
+local channel, presumed, repeats = take(), take() == '1', take()
+
+local batches, names, progress, count = {}, {}, {}, 0
+while more() do
+  local tenant = take()
+  local batch, joined, at = open_batch(shard, tenant, header), take(), 1
+  local refs, payloads, audiences, own = {}, {}, {}, 0
+  while at <= #joined do
+    local name, digest, ref
+    own, count = own + 1, count + 1
+    name, digest, ref, payloads[own], audiences[own], at =
+      struct.unpack('>c16c32c6I2c0I4c0', joined, at)
+    refs[own], names[count] = ref, name
+    progress[2 * count - 1], progress[2 * count] = name, digest .. batch.epoch .. ref
+  end
+  batch.tenant, batch.refs, batch.payloads, batch.audiences = tenant, refs, payloads, audiences
+  batches[#batches + 1] = batch
+end
+if presumed then
+  for _, known in ipairs(get_fields(shard.progress, names)) do
+    if known then return answer(0) end
+  end
+end
+
+begin_writes()
+-- Payloads go first, since they alone can fail, and are harmless without entries.
+for _, batch in ipairs(batches) do
+  local fields, high, size = {}, nil, 0
+  for i, ref in ipairs(batch.refs) do
+    if sub(ref, 1, 4) ~= high then
+      store_payloads(batch.bucket, fields)
+      fields, high, size = {}, sub(ref, 1, 4), 0
+    end
+    fields[size + 1], fields[size + 2], size = ref, arrived .. batch.payloads[i], size + 2
+  end
+  store_payloads(batch.bucket, fields)
+end
+for _, batch in ipairs(batches) do
+  for i, ref in ipairs(batch.refs) do add_entries(batch, ref, batch.audiences[i]) end
+  close_batch(batch, cap)
+end
+local at = 1
+while at <= #repeats do
+  count = count + 1
+  progress[2 * count - 1], progress[2 * count], at = struct.unpack('>c16Bc0', repeats, at)
+end
+set_fields(shard.progress, progress)
+save_change(shard)
+for _, batch in ipairs(batches) do
+  call('PUBLISH', channel, batch.tenant .. ' ' .. table.concat(batch.audiences))
+end
+return answer_written(1)

@@ -1,0 +1,15 @@
+#!lua flags=no-writes,no-cluster
+-- Arguments: a shard's unit, then dispatch ids.
+-- Returns: its revision, state, epoch and watermarks, and each dispatch's progress or nil.
+--#include basics
+--#include guard
+--#include hashes
+--#include positions
+--#include shard
+
+local shard, names = open_shard(take()), {}
+while more() do names[#names + 1] = take() end
+
+local state = call('HGET', shard.base .. 'state', 'state')
+local progress = get_fields(shard.base .. 'progress', names)
+return answer({shard.revision, state, shard.epoch, shard.blob, progress})

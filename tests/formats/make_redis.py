@@ -1,0 +1,66 @@
+"""Writes the fixture of the present redis:// format: `python -m tests.formats.make_redis`.
+
+A released format's fixture is never written again. It has two instances, two runs of each, an
+event that is not published, others that are not delivered, and a dispatch that is half done.
+"""
+
+import asyncio
+import json
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import qim_store
+from qim_store import direct
+from qim_store.testing.faults import Fault
+from qim_store.testing.harness import Clock, Harness
+from tests.formats.content import NOW, REDIS_OPTIONS, TENANTS, read_everything
+from tests.formats.make import chat
+from tests.redis_lua.servers import running, url_of
+
+FIXTURE = Path(__file__).parent / "redis-1"
+
+
+async def write(servers):
+    clock, url = Clock(NOW - 60), url_of(servers)
+    async with qim_store.open(url, shards=4, clock=clock, **REDIS_OPTIONS) as im:
+        cursors = [(4, (await im.sync(4)).cursor)]
+        for tenant in TENANTS:
+            await chat(im.tenant(tenant), clock)
+        await im.send(1, direct(1, 2), "large " * 300)
+        await im.settle()
+    for server in servers:
+        server.restart()
+    # Another retention starts another bucket.
+    async with qim_store.open(
+        url, clock=clock, **REDIS_OPTIONS | {"mailbox_retention": None}
+    ) as im:
+        for number in range(30):  # past the cap
+            await im.send(4, direct(4, 4), str(number))
+        await im.settle()
+        cursors += [(user, (await im.sync(user, limit=3)).cursor) for user in (1, 2, 4)]
+        Harness.unfuse(mailboxes := im._core.stores.mailboxes)
+        stall = Fault(mailboxes, "append_batch", None, when=None, after=False, times=None)
+        await im.send(2, direct(2, 2), "half delivered")
+        await stall.reached()
+    async with qim_store.open(url, clock=clock, workers=False, **REDIS_OPTIONS) as im:
+        await im.send(1, direct(1, 3), "not delivered")
+        Fault(
+            im._core.stores.log, "append", qim_store.Unavailable(), when=None, after=False, times=1
+        )
+        with suppress(qim_store.OutcomeUnknown):
+            await im.send(1, direct(1, 3), "not published", client_message_id="a2")
+    for number, server in enumerate(servers):
+        server.copy_files(FIXTURE / f"instance-{number}")
+    retries = [(1, direct(1, 2), "héllo 你好", "a1"), (1, direct(1, 3), "not published", "a2")]
+    async with qim_store.open(url, clock=Clock(NOW), **REDIS_OPTIONS) as im:
+        content = await read_everything(im, cursors, retries)
+    return {"cursors": cursors, "retries": retries, "content": content}
+
+
+if __name__ == "__main__":
+    shutil.rmtree(FIXTURE, ignore_errors=True)
+    with tempfile.TemporaryDirectory() as scratch, running(Path(scratch), 2) as servers:
+        expected = asyncio.run(write(servers))
+    (FIXTURE / "expected.json").write_text(json.dumps(expected) + "\n")

@@ -1,0 +1,47 @@
+import asyncio
+import time
+from array import array
+
+from qim_store import Delivery, MailboxRangeQuery, OutcomeUnknown, Unavailable
+from qim_store.redis_lua._scripts import script
+
+EPOCH = 1 << 48
+
+
+def delivery(offset, *recipients, name=None):
+    name = (offset if name is None else name).to_bytes(16)
+    return Delivery(name, name * 2, offset, 0, array("Q", recipients), b"at %d" % offset)
+
+
+async def offsets(store, user, after=None):
+    page = await store.range_scan(MailboxRangeQuery(0, user, after, 10_000))
+    assert all(entry.payload == b"at %d" % (entry.mailbox_seq - EPOCH) for entry in page.entries)
+    return [entry.mailbox_seq - EPOCH for entry in page.entries]
+
+
+def texts(page):
+    return [event.message.text for event in page.events if event.message]
+
+
+def sha(name):
+    """What a request to run this script has in it, once the server knows the script."""
+    return script(name).sha
+
+
+async def again(call):
+    """Repeat a call for as long as its errors ask for that."""
+    deadline = time.monotonic() + 45
+    async with asyncio.timeout(60):
+        while True:
+            try:
+                return await call()
+            except (Unavailable, OutcomeUnknown):
+                if time.monotonic() > deadline:
+                    raise
+                await asyncio.sleep(0.02)
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.01)
