@@ -28,7 +28,7 @@ from qim_store.redis_lua._fleet import Fleet, partly_written
 from qim_store.redis_lua._link import Argument
 from qim_store.redis_lua._scripts import script
 from qim_store.redis_lua._shard import Shard
-from qim_store.redis_lua._shard_codec import TIME_BYTES
+from qim_store.redis_lua._shard_codec import REF_BITS, TIME_BYTES
 from qim_store.redis_lua._store import RedisStore
 
 _SCAN, _TRIM = script("mailbox_scan"), script("mailbox_trim")
@@ -166,11 +166,15 @@ class RedisMailboxStore(RedisStore, MailboxStore):
 
 
 def _fusable(deliveries: Sequence[Delivery]) -> Iterator[Sequence[Delivery]]:
-    """Runs that each fit in a call, as far as the first dispatch that is too large for one."""
+    """Runs that each fit in a call and a bucket, up to a dispatch that is too large for a call."""
     start = size = 0
     for index, delivery in enumerate(deliveries):
         count = len(delivery.recipients)
-        if size + count > _CALL_MAX_ENTRIES or index - start == _CALL_MAX_DISPATCHES:
+        if (
+            size + count > _CALL_MAX_ENTRIES
+            or index - start == _CALL_MAX_DISPATCHES
+            or (delivery.log_offset ^ deliveries[start].log_offset) >> REF_BITS
+        ):
             if start < index:
                 yield deliveries[start:index]
             if count > _CALL_MAX_ENTRIES:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from qim_store._model import users, watermarks
+from qim_store._model import ids, users, watermarks
 from qim_store._model.constants import DAY_MS, SECOND_MS
 from qim_store._model.errors import CorruptEntry
 from qim_store._model.records import Codec, Record, encode
@@ -15,7 +15,9 @@ from qim_store._model.shard_state import Progress, ShardState
 from qim_store.contracts import Delivery
 from qim_store.redis_lua._link import Argument
 
-TIME_BYTES = REF_BYTES = 6
+TIME_BYTES = 6
+REF_BYTES = 3
+REF_BITS = 8 * REF_BYTES
 
 _BUCKETS_PER_RETENTION = 30
 _SHORTEST_BUCKET_MS = SECOND_MS
@@ -31,14 +33,14 @@ class Bucket(Record, frozen=True):
     """A span of a shard's arrivals. All its keys expire together."""
 
     number: int
-    shard_epoch: int
+    seq_high: int  # what its mailbox_seqs have above their refs
     opened_ms: int
     retention_ms: int | None
     expires_ms: int  # by the server's clock; 0: never
 
     def header(self) -> bytes:
         times = self.opened_ms.to_bytes(TIME_BYTES) + self.expires_ms.to_bytes(TIME_BYTES)
-        return self.number.to_bytes(4) + self.shard_epoch.to_bytes(2) + times
+        return self.number.to_bytes(4) + self.seq_high.to_bytes(8 - REF_BYTES) + times
 
 
 class Arrival(Record, frozen=True):
@@ -88,23 +90,30 @@ class Snapshot(Struct, frozen=True):
         stored = encode(_StoredState(replace(state, packed_watermarks=b""), after.bucket))
         return self.revision, after.revision, stored, state.shard_epoch, state.packed_watermarks
 
+    def last_begun(self) -> bytes:
+        return _last_begun(self.state).to_bytes(8)
+
     def bucket_for(self, state: ShardState, retention_ms: int | None, server_ms: int) -> Bucket:
         """The bucket of what arrives with `state`: the present one while that can keep it."""
         span_ms, kept_until_ms = _ENDLESS_BUCKET_MS, 0
         if retention_ms is not None:
             span_ms = max(_SHORTEST_BUCKET_MS, retention_ms // _BUCKETS_PER_RETENTION)
             kept_until_ms = server_ms + retention_ms + _EXPIRY_GRACE_MS
-        bucket = self.bucket
+        bucket, seq_high = self.bucket, _last_begun(state) >> REF_BITS
         if (
             bucket is not None
-            and (bucket.shard_epoch, bucket.retention_ms) == (state.shard_epoch, retention_ms)
+            and (bucket.seq_high, bucket.retention_ms) == (seq_high, retention_ms)
             and state.arrived_ms < bucket.opened_ms + span_ms
             and kept_until_ms <= bucket.expires_ms
         ):
             return bucket
         number = 0 if bucket is None else bucket.number + 1
         expires_ms = kept_until_ms and kept_until_ms + span_ms
-        return Bucket(number, state.shard_epoch, state.arrived_ms, retention_ms, expires_ms)
+        return Bucket(number, seq_high, state.arrived_ms, retention_ms, expires_ms)
+
+
+def _last_begun(state: ShardState) -> int:
+    return ids.mailbox_seq(state.shard_epoch, 0) + state.begun_offset
 
 
 def pack_progress(progress: Progress, arrival: Arrival | None = None) -> bytes:

@@ -2,10 +2,21 @@ import asyncio
 import time
 from array import array
 
+import qim_store
 from qim_store import Delivery, MailboxRangeQuery, OutcomeUnknown, Unavailable
+from qim_store._model import users
 from qim_store.redis_lua._scripts import script
+from tests.redis_lua.servers import url_of
 
 EPOCH = 1 << 48
+
+
+def open_boxes(server, clock=None, **options):
+    return qim_store.open_mailbox_store(url_of([server]), shards=1, clock=clock, **options)
+
+
+def entry_key(bucket, user):
+    return b"qim/s0/e/0/%d/" % bucket + users.pack(user)
 
 
 def delivery(offset, *recipients, name=None):

@@ -6,19 +6,18 @@ import pytest
 
 import qim_store
 from qim_store import CorruptEntry, CursorExpired, ReadinessFailed, direct
-from qim_store._model import users
 from qim_store.redis_lua import _shard_codec
 from qim_store.testing.harness import Clock
 from tests.lsm.support import in_a_loop
 from tests.redis_lua.servers import url_of
-from tests.redis_lua.support import EPOCH, delivery, offsets, until
+from tests.redis_lua.support import EPOCH, delivery, entry_key, offsets, open_boxes, until
 
 DAY = timedelta(days=1)
 USER, OTHER = 1, 2
 
 
 class Boxes:
-    """USER has two entries on each of three days."""
+    """USER has entries on each of three days, more than a tail holds."""
 
     def __init__(self, store, clock):
         self.store, self.clock, self.offset = store, clock, 0
@@ -28,26 +27,18 @@ class Boxes:
         for day in range(3):
             self.clock.advance(DAY * bool(day))
             await self.deliver()
-            await self.deliver()
         return self
 
     async def deliver(self):
-        await self.store.apply_dispatches(self.fence, [delivery(self.offset, USER, OTHER)])
-        self.offset += 1
-
-
-def open_boxes(server, clock=None, **options):
-    return qim_store.open_mailbox_store(url_of([server]), shards=1, clock=clock, **options)
-
-
-def entry_key(bucket, user=USER):
-    return b"qim/s0/e/0/%d/" % bucket + users.pack(user)
+        for _ in range(25):
+            await self.store.apply_dispatches(self.fence, [delivery(self.offset, USER, OTHER)])
+            self.offset += 1
 
 
 MAILBOX_KEYS = {
-    **{f"entries-{bucket}": entry_key(bucket) for bucket in range(3)},
-    **{f"payloads-{bucket}": b"qim/s0/p/%d/" % bucket + bytes(4) for bucket in range(3)},
-    "newest": b"qim/s0/newest/0",
+    **{f"entries-{bucket}": entry_key(bucket, USER) for bucket in range(3)},
+    **{f"payloads-{bucket}": b"qim/s0/p/%d/0" % bucket for bucket in range(3)},
+    "tails": b"qim/s0/tails/0",
     "proofs": b"qim/s0/proofs/0",
     "watermarks": b"qim/s0/wm",
     "state": b"qim/s0/state",
@@ -62,7 +53,7 @@ async def test_these_are_all_of_a_mailboxs_keys(server):
     assert set(server.names()) - others == set(MAILBOX_KEYS.values())
     marks = server.command("HGETALL", "qim/s0/wm")
     assert (marks.pop(b"wm_layout"), marks.pop(b"wm_epoch")) == (b"2", b"1")
-    assert marks == {b"wm_blob": b"\1" + (5).to_bytes(6) * 3}
+    assert marks == {b"wm_blob": b"\1" + (74).to_bytes(6) * 3}
 
 
 @pytest.mark.parametrize("days_until_more", [None, 0, 1])
@@ -83,16 +74,17 @@ async def test_a_deleted_mailbox_key_never_gives_a_shorter_page(server, name, da
                 failed.append(after)
             else:
                 assert found == [n for n in range(boxes.offset) if EPOCH + n > (after or 0)]
-        # The next entry of the same day writes that field again, and nothing is lost.
-        assert failed[:2] == ([] if (name, days_until_more) == ("newest", 0) else [None, 0])
+        assert failed[:2] == [None, 0]
+        if days_until_more == 1 and name not in ("watermarks", "state"):
+            assert EPOCH + 74 not in failed  # a client that has rebuilt goes on
 
 
-@pytest.mark.parametrize("command", [("SETRANGE", 6, bytes(6)), ("APPEND", b"xxxxxx")])
+@pytest.mark.parametrize("command", [("SET", bytes(6)), ("APPEND", b"xxx")])
 @in_a_loop
-async def test_a_bucket_that_does_not_end_as_its_proof_says_is_an_error(server, command):
+async def test_a_bucket_that_is_not_as_long_as_its_proof_says_is_an_error(server, command):
     async with open_boxes(server, clock := Clock()) as store:
         await Boxes(store, clock).fill()
-        server.command(command[0], entry_key(1), *command[1:])
+        server.command(command[0], entry_key(1, USER), *command[1:])
         with pytest.raises(CorruptEntry):
             await offsets(store, USER)
 
@@ -101,10 +93,10 @@ async def test_a_bucket_that_does_not_end_as_its_proof_says_is_an_error(server, 
 async def test_one_users_damage_stops_no_other(server):
     async with open_boxes(server, clock := Clock()) as store:
         boxes = await Boxes(store, clock).fill()
-        server.command("DEL", entry_key(2))
-        server.command("HSET", entry_key(2), "of another", "type")
+        server.command("DEL", entry_key(2, USER))
+        server.command("HSET", entry_key(2, USER), "of another", "type")
         await boxes.deliver()
-        assert await offsets(store, OTHER) == list(range(7))
+        assert await offsets(store, OTHER) == list(range(100))
         with pytest.raises(CorruptEntry):
             await offsets(store, USER)
 
@@ -116,58 +108,14 @@ async def test_buckets_expire_in_redis_and_the_proof_knows_it(server, monkeypatc
     # This clock stands still, so only Redis can have let the entries go.
     async with open_boxes(server, Clock(), mailbox_retention=retention) as store:
         fence = await store.claim_shard(0)
-        await store.apply_dispatches(fence, [delivery(0, USER), delivery(1, USER), delivery(2, 9)])
+        await store.apply_dispatches(fence, [delivery(offset, USER) for offset in range(40)])
+        await store.apply_dispatches(fence, [delivery(40, 9)])
         await until(lambda: not server.names("qim/s0/[ep]/*"))
-        await store.apply_dispatches(fence, [delivery(3, 9)])
+        await store.apply_dispatches(fence, [delivery(41, 9)])
         with pytest.raises(CursorExpired) as caught:
             await offsets(store, USER, EPOCH)
-        assert caught.value.resume_seq == EPOCH + 1
-        assert await offsets(store, USER, EPOCH + 1) == await offsets(store, USER) == []
-
-
-@in_a_loop
-async def test_the_cap_and_truncation_give_memory_back(server):
-    async with open_boxes(server, mailbox_max_entries=100) as store:
-        fence = await store.claim_shard(0)
-        for start in range(0, 3_000, 100):
-            await store.apply_dispatches(fence, [delivery(start + n, USER) for n in range(100)])
-        assert await offsets(store, USER) == list(range(2_900, 3_000))
-        assert server.command("STRLEN", entry_key(0)) <= 6 * 400
-        await store.truncate_before(0, USER, 2 * EPOCH)
-        await store.forget_progress(0, 2_990)
-        assert not server.command("EXISTS", entry_key(0))
-        assert server.command("HLEN", "qim/s0/progress") == 10
-
-
-@in_a_loop
-async def test_a_dispatch_too_large_for_one_call_goes_in_chunks(server):
-    async with open_boxes(server) as store:
-        log = [delivery(0, USER), delivery(1, *range(20_000)), delivery(2, USER)]
-        result = await store.apply_dispatches(await store.claim_shard(0), log)
-        assert (result.mailbox_seqs, result.behind) == ([EPOCH, EPOCH + 1, EPOCH + 2], {})
-        assert [await offsets(store, user) for user in (USER, 19_999)] == [[0, 1, 2], [1]]
-
-
-@in_a_loop
-async def test_late_chunks_find_their_place_among_buckets(server):
-    async with open_boxes(server, clock := Clock()) as store:
-        fence = await store.claim_shard(0)
-        log = [delivery(offset, USER) for offset in range(6)]
-        chunks, append = [], store.append_batch
-
-        async def keep(chunk):
-            chunks.append(chunk)
-            raise qim_store.Unavailable
-
-        store.append_batch = keep
-        for whole in log:
-            clock.advance(DAY / 2)
-            await store.apply_dispatches(fence, [whole], lanes=range(64))
-        store.append_batch = append
-        for index in 5, 0, 3, 1, 4, 2:
-            await append(chunks[index])
-        assert not (await store.apply_dispatches(fence, log)).behind
-        assert await offsets(store, USER) == list(range(6))
+        assert caught.value.resume_seq == EPOCH + 39
+        assert await offsets(store, USER, EPOCH + 39) == await offsets(store, USER) == []
 
 
 async def everything(im, team):

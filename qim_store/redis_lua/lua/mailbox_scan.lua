@@ -20,13 +20,14 @@ local keys, user, lane = tenant_keys(shard, take()), take(), take_number()
 local cap, cutoff, start, up_to = take_number(), take_number(), take(), position(take())
 local max_items, bytes_left = take_number(), take_number()
 
-local newest = call('HGET', keys.newest, user)
-if newest and shard.revision == '' then fail('CORRUPT', "a shard's state is missing") end
-if newest and start ~= '' and not below(position(start), position(newest)) then
+local tail, proof = fields_of(keys, user)
+if tail and shard.revision == '' then fail('CORRUPT', "a shard's state is missing") end
+local newest = newest_in(tail, proof)
+if newest and start ~= '' and not below(position(start), newest) then
   return answer({shard.epoch, shard.blob})
 end
 
-local box = open_mailbox(keys, user, newest)
+local box = open_mailbox(keys, user, tail, proof)
 apply_cap(box, cap)
 local unaged = box.floor
 apply_age(box, shard, cutoff)
@@ -37,21 +38,20 @@ local seqs, payloads = {}, {}
 
 -- Returns whether the page is full, with an entry to spare.
 local function add(bucket, first, last)
-  local epoch = pack('>I2', bucket.epoch)
   while first <= last do
     local step = math.min(STEP, last - first + 1, max_items - #payloads)
     if step == 0 then return true end
     local joined, fields = refs(bucket, first, first + step - 1), {}
-    local high = sub(joined, 1, 4)
+    local high = string.byte(joined)
     for at = 1, #joined, REF_BYTES do
-      if sub(joined, at, at + 3) ~= high then break end
+      if string.byte(joined, at) ~= high then break end
       fields[#fields + 1] = sub(joined, at, at + REF_BYTES - 1)
     end
-    for i, payload in ipairs(call('HMGET', payloads_key(bucket, high), unpack(fields))) do
+    for i, payload in ipairs(call('HMGET', payloads_key(bucket, joined), unpack(fields))) do
       if not payload then fail('CORRUPT', "a mailbox entry's payload is missing") end
       bytes_left = bytes_left - (#payload - 6)
       if bytes_left < 0 and #payloads > 0 then return true end
-      seqs[#seqs + 1], payloads[#payloads + 1] = epoch .. fields[i], payload
+      seqs[#seqs + 1], payloads[#payloads + 1] = bucket.seq_high .. fields[i], payload
     end
     first = first + #fields
   end

@@ -15,9 +15,8 @@ local keys, user, lane = tenant_keys(shard, take()), take(), take_number()
 local cap, cutoff = take_number(), take_number()
 local through = lower(position(take()), visible(shard, lane))
 
-local newest = call('HGET', keys.newest, user)
-local box = open_mailbox(keys, user, newest)
-if not newest then return answer(packed_position(START)) end
+local box = open_mailbox(keys, user, fields_of(keys, user))
+if not box.exists then return answer(packed_position(START)) end
 if not below(through, box.lost) then box.floor = higher(box.floor, box.lost) end
 apply_bound(box, through)
 apply_cap(box, cap)

@@ -1,7 +1,7 @@
 #!lua flags=no-cluster
 -- Store one chunk of a begun dispatch, and its progress. Chunks may come in any order.
--- Arguments: the change (see shard.lua), the cap, the bucket's header, the tenant, the dispatch's
--- id, progress, ref and payload, and packed users with no repeats.
+-- Arguments: the change (see shard.lua), the cap, the bucket's header, the last position begun, the
+-- tenant, the dispatch's id, progress, ref and payload, and packed users with no repeats.
 -- Returns: 1, or 0 if nothing was written because the shard has changed.
 --#include basics
 --#include guard
@@ -12,11 +12,11 @@
 --#include retention
 --#include delivery
 
-local shard, cap, header = take_change(), take_number(), take()
+local shard, cap, header, begun = take_change(), take_number(), take(), take()
 if not shard then return answer(0) end
-local batch = open_batch(shard, take(), header)
+local batch = open_batch(shard, take(), header, begun)
 local name, progress, ref, payload, users = take(), take(), take(), take(), take()
-local place = position(batch.epoch .. ref)
+local place = position_in(batch.bucket, ref)
 
 -- For a user who has a later entry already.
 local function insert(box)
@@ -26,16 +26,13 @@ local function insert(box)
   if not bucket or not below(box.floor, place) then return end
   if bucket.number > batch.bucket.number then
     bucket = bucket_of(batch.keys, header)
-    bucket.key, bucket.last, bucket.count = bucket.prefix .. box.user, place[2], 1
+    bucket.key = bucket.prefix .. box.user
     table.insert(buckets, at, bucket)
-    call('SET', bucket.key, ref)
-    expire_with(bucket, bucket.key)
+    replace_refs(bucket, ref)
   elseif is_whole(bucket) then
     local count = count_through(bucket, place)
-    if count > 0 and entry(bucket, count)[2] == place[2] then return end
-    local later = call('GETRANGE', bucket.key, count * REF_BYTES, -1)
-    call('SETRANGE', bucket.key, count * REF_BYTES, ref .. later)
-    bucket.last, bucket.count = math.max(bucket.last, place[2]), bucket.count + 1
+    if count > 0 and refs(bucket, count, count) == ref then return end
+    replace_refs(bucket, refs(bucket, 1, count) .. ref .. refs(bucket, count + 1, bucket.count))
   else
     box.lost = higher(box.lost, place)
   end
@@ -46,11 +43,12 @@ begin_writes()
 store_payloads(batch.bucket, {ref, payload})
 for at = 1, #users, 8 do
   local user = sub(users, at, at + 7)
-  local newest = call('HGET', batch.keys.newest, user)
-  if not newest or below(position(newest), place) then
+  local tail, proof = fields_of(batch.keys, user)
+  local newest = newest_in(tail, proof)
+  if not newest or below(newest, place) then
     add_entries(batch, ref, user)
   else
-    insert(open_mailbox(batch.keys, user, newest))
+    insert(open_mailbox(batch.keys, user, tail, proof))
   end
 end
 close_batch(batch, cap)

@@ -1,9 +1,10 @@
 #!lua flags=no-cluster
 -- The fused step: whole dispatches, their progress and all 64 watermarks, with no lane behind.
 -- Run twice, it writes nothing, since the revision has changed.
--- Arguments: the change (see shard.lua), the cap, the bucket's header, the arrival time, the
--- channel to tell, 1 if the dispatches are only presumed new, the repeats (an id and its progress,
--- joined), then for each tenant its number and its dispatches, joined, in log order.
+-- Arguments: the change (see shard.lua), the cap, the bucket's header, the last position begun
+-- before, the arrival time, the channel to tell, 1 if the dispatches are only presumed new, the
+-- repeats (an id and its progress, joined), then for each tenant its number and its dispatches,
+-- joined, in log order.
 -- Returns: 1, or 0 if nothing was written because the shard has changed or knows a dispatch.
 --#include basics
 --#include guard
@@ -14,22 +15,22 @@
 --#include retention
 --#include delivery
 
-local shard, cap, header, arrived = take_change(), take_number(), take(), take()
+local shard, cap, header, begun = take_change(), take_number(), take(), take()
 if not shard then return answer(0) end
-local channel, presumed, repeats = take(), take() == '1', take()
+local arrived, channel, presumed, repeats = take(), take(), take() == '1', take()
 
 local batches, names, progress, count = {}, {}, {}, 0
 while more() do
   local tenant = take()
-  local batch, joined, at = open_batch(shard, tenant, header), take(), 1
-  local refs, payloads, audiences, own = {}, {}, {}, 0
+  local batch, joined, at = open_batch(shard, tenant, header, begun), take(), 1
+  local seq_high, refs, payloads, audiences, own = batch.bucket.seq_high, {}, {}, {}, 0
   while at <= #joined do
     local name, digest, ref
     own, count = own + 1, count + 1
     name, digest, ref, payloads[own], audiences[own], at =
-      struct.unpack('>c16c32c6I2c0I4c0', joined, at)
+      struct.unpack('>c16c32xxxc3I2c0I4c0', joined, at)
     refs[own], names[count] = ref, name
-    progress[2 * count - 1], progress[2 * count] = name, digest .. batch.epoch .. ref
+    progress[2 * count - 1], progress[2 * count] = name, digest .. seq_high .. ref
   end
   batch.tenant, batch.refs, batch.payloads, batch.audiences = tenant, refs, payloads, audiences
   batches[#batches + 1] = batch
@@ -45,9 +46,9 @@ begin_writes()
 for _, batch in ipairs(batches) do
   local fields, high, size = {}, nil, 0
   for i, ref in ipairs(batch.refs) do
-    if sub(ref, 1, 4) ~= high then
+    if string.byte(ref) ~= high then
       store_payloads(batch.bucket, fields)
-      fields, high, size = {}, sub(ref, 1, 4), 0
+      fields, high, size = {}, string.byte(ref), 0
     end
     fields[size + 1], fields[size + 2], size = ref, arrived .. batch.payloads[i], size + 2
   end

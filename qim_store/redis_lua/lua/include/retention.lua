@@ -7,10 +7,7 @@ end
 local function apply_cap(box, cap)
   for i = #box.buckets, 1, -1 do
     local bucket = box.buckets[i]
-    if bucket.count > cap then
-      need_whole(bucket)
-      return raise_floor(box, bucket, bucket.count - cap)
-    end
+    if bucket.count > cap then return raise_floor(box, bucket, bucket.count - cap) end
     cap = cap - bucket.count
   end
 end
@@ -23,7 +20,7 @@ local function apply_age(box, shard, cutoff)
       local shown = visible_to_all(shard)
       raise_floor(box, bucket, count_leading(bucket, function(place)
         if below(shown, place) then return false end
-        local ref = pack('>I6', place[2])
+        local ref = sub(packed_position(place), -REF_BYTES)
         local payload = call('HGET', payloads_key(bucket, ref), ref)
         if not payload then fail('CORRUPT', "a mailbox entry's payload is missing") end
         return struct.unpack('>I6', payload) <= cutoff
@@ -50,8 +47,7 @@ local function free_below_floor(box)
   local dead = oldest and is_whole(oldest) and count_through(oldest, box.floor) or 0
   -- Rewriting a bucket only once half of it is dead keeps the cost per entry constant.
   if dead > 0 and 2 * dead >= oldest.count then
-    call('SET', oldest.key, refs(oldest, dead + 1, oldest.count), 'KEEPTTL')
-    oldest.count = oldest.count - dead
+    replace_refs(oldest, refs(oldest, dead + 1, oldest.count))
   end
   save_mailbox(box)
 end
