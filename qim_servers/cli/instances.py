@@ -26,7 +26,7 @@ def rebalance(
         moved = asyncio.run(_rebalance.rebalance(*urls, progress))
     if moved.keys:
         print(f"Moved {moved.keys:,} of {moved.of_keys:,} keys ({moved.keys / moved.of_keys:.0%}).")
-    print(terminal.printable(f"The store is now at {urls[1]}"))
+    print("Done. Open the store with the new URL.")
 
 
 def accept_loss(store: Store) -> None:
@@ -35,7 +35,7 @@ def accept_loss(store: Store) -> None:
     from qim_store.redis_lua import _tools
 
     if asyncio.run(_tools.accept_loss(url)):
-        print("The store opens again. Every cursor is rebased, so that clients rebuild.")
+        print("The store opens again. Every cursor is rebased, and what was lost stays lost.")
     else:
         print("No instance has lost writes, and nothing was changed.")
 

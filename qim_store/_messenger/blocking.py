@@ -69,6 +69,7 @@ class _LoopThread:
 
     def stop(self, messenger: Messenger | None) -> None:
         if os.getpid() != self._pid:
+            self._stopping = True
             return
         closed = None
         with self._lock:

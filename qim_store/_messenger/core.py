@@ -91,15 +91,18 @@ class Core:
         for backend in self._backends:
             backend.check_open()
         if asyncio.get_running_loop() is not self._loop:
-            if os.getpid() == self._pid or not self.survives_fork:
+            if os.getpid() == self._pid:
                 raise _wrong_loop()
+            if not self.survives_fork:
+                raise StoreClosed("this store can't be used in this process; open it again")
             self._settle_in()
             if self._settings.workers:
                 self.pipeline.start_workers_soon()
 
     async def close(self) -> None:
         if os.getpid() != self._pid:
-            return  # the stores are the parent's
+            self.survives_fork = False  # closed here, while the stores stay the parent's
+            return
         if self._closing is None:
             if not self._loop.is_closed() and asyncio.get_running_loop() is not self._loop:
                 raise _wrong_loop()

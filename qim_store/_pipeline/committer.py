@@ -19,7 +19,7 @@ from msgspec import Struct
 from qim_store._model import ids, users, visibility
 from qim_store._model.commands import ChangeMembers, Command, CreateGroup, Revise, Send, in_doubt
 from qim_store._model.commit import Commit
-from qim_store._model.errors import OutcomeUnknown, Overloaded, QimError, Unavailable
+from qim_store._model.errors import CorruptEntry, OutcomeUnknown, Overloaded, QimError, Unavailable
 from qim_store._model.planner import Outcome, Plan, Planner
 from qim_store._model.records import CommitEvent, Head, encode
 from qim_store._pipeline.id_source import IdSource
@@ -114,7 +114,13 @@ class Committer:
     async def _round(self, turns: list[_Turn], decided: dict[int, Outcome]) -> set[bytes]:
         """Returns the conversations in which another writer got there first."""
         keys = [send.claim_key for turn in turns for send in turn.sends]
-        loaded = await self._messages.load([turn.conversation for turn in turns], keys)
+        try:
+            loaded = await self._messages.load([turn.conversation for turn in turns], keys)
+        except CorruptEntry as error:  # which must not fail the others in its batch
+            if len(turns) > 1:
+                return {lost for turn in turns for lost in await self._round([turn], decided)}
+            decided.update({index: copy.copy(error) for index in turns[0].indexes})
+            return set()
         senders = await self._member_senders(turns, loaded.heads)
         now_ms, next_id = await self._id_source.ready()
         claims = dict(zip(keys, loaded.claims, strict=True))

@@ -100,7 +100,7 @@ class Pipeline:
         return self._supervisor.runs(f"mailbox/{shard}")
 
     def check_stages(self, *names: str) -> None:
-        """Raise if a stage has stopped for good, so that silence doesn't pass for no news."""
+        """Raise if a stage has stopped, so that silence doesn't pass for no news."""
         for name in names:
             if (cause := self._supervisor.stopped.get(name)) is not None:
                 if isinstance(cause, QimError):
@@ -183,13 +183,22 @@ class Pipeline:
         return jobs
 
     async def _keep_house(self, _: Lease) -> None:
+        chores: list[Callable[[], Awaitable[object]]] = [
+            self._committer.recover,
+            self._retention.trim_logs,
+            partial(self._retention.forget_progress, self._drain),
+            *(backend.tidy for backend in self._stores.backends()),
+        ]
         while True:
             await asyncio.sleep(HOUSEKEEPING_EVERY_S)
-            await self._committer.recover()
-            await self._retention.trim_logs()
-            await self._retention.forget_progress(self._drain)
-            for backend in self._stores.backends():
-                await backend.tidy()
+            errors = []
+            for chore in chores:  # one that a full store refuses must not keep it from emptying
+                try:
+                    await chore()
+                except QimError as error:
+                    errors.append(error)
+            if errors:
+                raise errors[0]
 
     async def _drain(self) -> bool:
         if await self._committer.recover():

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from time import monotonic
 
 from qim_store._model.errors import Fenced, QimError, ReadinessFailed, StoreClosed
 from qim_store._pipeline.sharing import for_each, share_of
@@ -14,13 +15,16 @@ logger = logging.getLogger("qim_store")
 
 LEASE_TTL_S = 5.0
 RENEW_EVERY_S = 1.0
+RETRY_STOPPED_S = 5.0
+_RECOVERED_AFTER_S = 1.0
+_WARN_EVERY_S = 5.0
 _EAGERNESS = 10  # times as often, while a part of this handle's share is still another's
 
 Job = Callable[[Lease], Awaitable[None]]
 
 
 class Supervisor:
-    """`on_stop` is called when a job stops for good, or its lease is lost."""
+    """`on_stop` is called when a job stops, or its lease is lost."""
 
     def __init__(
         self,
@@ -36,8 +40,9 @@ class Supervisor:
         self._held: dict[str, tuple[Lease, asyncio.Task[None]]] = {}
         self._share: Sequence[str] = ()
         self._attended = False
+        self._quiet_until = 0.0
         self._renewing: asyncio.Task[None] | None = None
-        self.stopped: dict[str, Exception] = {}  # jobs that must not go on, and why
+        self.stopped: dict[str, Exception] = {}  # jobs that can't go on, and why
 
     def runs(self, name: str) -> bool:
         return name in self._held
@@ -45,10 +50,15 @@ class Supervisor:
     async def start(self) -> None:
         """Takes all that is free. A share comes later, so a brief handle disturbs no other."""
         await self._hold(list(self._jobs))
-        self._renewing = asyncio.create_task(self._keep_renewing(eager=False))
+        self._renewing = asyncio.create_task(self._keep_renewing())
 
     def start_soon(self) -> None:
-        self._renewing = asyncio.create_task(self._keep_renewing(eager=True))
+        async def run() -> None:
+            with suppress(QimError):  # the first renewal tries again
+                await self._hold(list(self._jobs))
+            await self._keep_renewing()
+
+        self._renewing = asyncio.create_task(run())
 
     async def stop(self) -> None:
         tasks = [task for _, task in self._held.values()]
@@ -63,7 +73,8 @@ class Supervisor:
                 await self._registry.attend(self._owner, 0)
             await for_each(self._registry.release, [lease for lease, _ in held.values()])
 
-    async def _keep_renewing(self, *, eager: bool) -> None:
+    async def _keep_renewing(self) -> None:
+        eager = False
         while True:
             await asyncio.sleep(RENEW_EVERY_S / (_EAGERNESS if eager else 1))
             try:
@@ -73,7 +84,7 @@ class Supervisor:
                 return
             except QimError as error:
                 eager = False
-                logger.warning("leases were not renewed: %s", error)
+                self._warn("leases were not renewed", error)
 
     async def _renew(self) -> None:
         self._attended = True
@@ -88,7 +99,7 @@ class Supervisor:
         for name, lease in zip(names, leases, strict=True):
             if name in self._held:
                 held, task = self._held[name]
-                if lease == held and (not task.done() or name in self.stopped):
+                if lease == held and not task.done():
                     continue
                 await self._drop(name)
             if lease is not None:
@@ -105,30 +116,47 @@ class Supervisor:
         return lease
 
     async def _keep_running(self, job: Job, lease: Lease) -> None:
-        backoff, last = Backoff(), ""
+        backoff, last, name = Backoff(), "", lease.name
         while True:
             try:
-                with unbroken():
-                    await job(lease)
+                await self._run(job, lease)
             except (Fenced, StoreClosed):
                 return  # the next renewal tells whether it is still ours
             except Exception as error:
                 # A store or a task group may answer cancellation with an error of its own.
                 if (task := asyncio.current_task()) is not None and task.cancelling():
                     return
-                if _is_final(error, repeated=str(error) == last):
-                    logger.error("%s has stopped: %s", lease.name, error, exc_info=error)
-                    self.stopped[lease.name] = error
+                repeated, last = str(error) == last, str(error)
+                if _stops(error, repeated=repeated):
+                    if last not in map(str, self.stopped.values()):
+                        logger.error("%s has stopped: %s", name, error, exc_info=error)
+                    self.stopped[name] = error
                     self._on_stop()
-                    return
-                if str(error) != last:
-                    last = str(error)
+                    await asyncio.sleep(RETRY_STOPPED_S)  # someone may put the cause right
+                elif not repeated:
                     backoff.reset()
-                    logger.warning("%s will try again: %s", lease.name, error)
+                    self._warn(f"{name} will try again", error)
             await backoff.pause()
 
+    async def _run(self, job: Job, lease: Lease) -> None:
+        """A job that had stopped counts as going again once it has lasted a while."""
+        loop = asyncio.get_running_loop()
+        recovery = loop.call_later(_RECOVERED_AFTER_S, self.stopped.pop, lease.name, None)
+        try:
+            with unbroken():
+                await job(lease)
+        finally:
+            recovery.cancel()
 
-def _is_final(error: Exception, *, repeated: bool) -> bool:
+    def _warn(self, what: str, error: Exception) -> None:
+        """An outage fails every job at once, and one line says as much as a hundred."""
+        quiet = monotonic() < self._quiet_until
+        logger.log(logging.DEBUG if quiet else logging.WARNING, "%s: %s", what, error)
+        if not quiet:
+            self._quiet_until = monotonic() + _WARN_EVERY_S
+
+
+def _stops(error: Exception, *, repeated: bool) -> bool:
     # An earlier owner may have worked on, and let the log be trimmed past this one. Starting
     # again from the stored position tells that from real loss.
     if isinstance(error, ReadinessFailed):

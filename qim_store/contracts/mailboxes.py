@@ -120,6 +120,7 @@ class MailboxStore(Store, ABC):
 
         A lane that fails, or makes no headway for `patience` seconds, is reported in `behind`
         and holds back no other. Finish it by passing the deliveries above its watermark again.
+        After an error, the first of them may have been applied; pass them all again.
         `lanes` limits the work to some lanes. An override must end in the same state as this.
         """
         shard = self._check_fence(fence)

@@ -34,24 +34,22 @@ class Member(Struct, frozen=True):
     stored: bytes
     layout: Layout | None
     id: int
-    restarted: bool  # since a handle was last admitted
+    admitted_run: str  # the server's `run_name` when a handle was last admitted
     floor: int
     seen: bytes
-    lost: bool
     now_ms: int
 
     @classmethod
     async def ask(cls, server: Server) -> "Member":
-        stored, number, run_id, floor, seen, lost, now_ms = await server.run(_READ)
+        stored, number, run_name, floor, seen, now_ms = await server.run(_READ)
         return cls(
             server,
             stored or b"",
             LAYOUTS.one(stored) if stored else None,
             int(number or 0),
-            run_id != server.run_id.encode(),
+            (run_name or b"").decode(errors="replace"),
             int(floor or 0),
             seen or b"",
-            bool(lost),
             now_ms,
         )
 
@@ -61,8 +59,8 @@ class Member(Struct, frozen=True):
 
     async def swap(self, layout: Layout | None, *, number: int = 0, floor: int = 0) -> bool:
         value = b"" if layout is None else encode(layout)
-        run_id = self.server.run_id
-        return bool(await self.server.run(_SWAP, self.stored, value, number, run_id, floor))
+        run_name = self.server.run_name
+        return bool(await self.server.run(_SWAP, self.stored, value, number, run_name, floor))
 
 
 async def connect_all(settings: Settings, cleanup: AsyncExitStack) -> list[Server]:

@@ -10,26 +10,17 @@ from qim_store._model.results import Durability
 from qim_store.redis_lua._enrolment import Member
 from qim_store.redis_lua._instance import Instance, Witness
 from qim_store.redis_lua._link import Argument
-from qim_store.redis_lua._placement import REGISTRY_UNIT, Layout
+from qim_store.redis_lua._placement import Layout
 from qim_store.redis_lua._scripts import Script
 from qim_store.redis_lua._server import Server
 from qim_store.redis_lua._settings import Address, Settings
+from qim_store.redis_lua._subscriber import channel_root
 
 T = TypeVar("T")
 
 Item = tuple[Any, ...]  # a unit, then the rest of one item's arguments
 
-_ITEMS_PER_CALL = 2_048
-
-
-def channel_root(settings: Settings, layout: Layout) -> bytes:
-    # Unlike keys, channels are shared by all of a server's databases.
-    return b"%s%s/" % (settings.root, layout.identity[:4].hex().encode())
-
-
-def handles_channel(settings: Settings, layout: Layout) -> bytes:
-    """Every open handle listens here, so that they can be counted."""
-    return channel_root(settings, layout) + b"handles"
+_ITEMS_PER_CALL = 1_024
 
 
 class Fleet:
@@ -43,7 +34,6 @@ class Fleet:
         durability: Durability,
     ) -> None:
         self._settings = settings
-        self._layout = layout
         self.channels = channel_root(settings, layout)
         witness = Witness(len(addresses), self._seen_by_others)
         self.instances = [
@@ -55,11 +45,6 @@ class Fleet:
 
     async def connect(self) -> None:
         await every(instance.run_token() for instance in self.instances)
-        await self.be_counted()
-
-    async def be_counted(self) -> None:
-        channel = handles_channel(self._settings, self._layout)
-        await self.home[REGISTRY_UNIT].subscriber.listen(channel, lambda _: None)
 
     async def close(self) -> None:
         for instance in self.instances:

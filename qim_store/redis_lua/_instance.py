@@ -21,7 +21,7 @@ from qim_store.redis_lua._placement import Layout
 from qim_store.redis_lua._scripts import Script, StoreChanged, script
 from qim_store.redis_lua._server import Server
 from qim_store.redis_lua._settings import Address, Settings
-from qim_store.redis_lua._subscriber import Subscriber
+from qim_store.redis_lua._subscriber import Subscriber, handles_channel
 
 _ADMIT = script("admit")
 _TOKEN_BYTES = 8
@@ -91,12 +91,15 @@ class Instance:
                 if retried:
                     raise Unavailable(str(error)) from None
             except Unavailable:
-                if retried or server.link.alive:
+                if retried or server.link.alive or server.link.timed_out:
                     raise
             else:
                 self._witness.saw(self._index, writes)
                 return result
             retried = True
+
+    async def be_counted(self) -> None:
+        await self.subscriber.listen(handles_channel(self._settings, self._layout), lambda _: None)
 
     async def close(self) -> None:
         self._closed = True
@@ -123,6 +126,8 @@ class Instance:
             try:
                 return await self._connect()
             except (Unavailable, ConfigError, OutcomeUnknown) as error:
+                if self._server is None and isinstance(error, ConfigError):
+                    raise
                 self._attempts += 1
                 kind = ReadinessFailed if isinstance(error, ReadinessFailed) else Unavailable
                 self._failure = kind(str(error))
@@ -135,6 +140,7 @@ class Instance:
         server = await Server.connect(self._settings, self.address)
         try:
             stamp = await self._admit(server)
+            await self.be_counted()
             self._check_open()
         except BaseException:
             await server.close()
@@ -157,10 +163,12 @@ class Instance:
         stamp: bytes = await server.run(
             _ADMIT,
             encode(layout),
-            server.run_id,
+            server.run_name,
             os.urandom(_TOKEN_BYTES),
             layout.next_floor(member.floor, member.now_ms),
-            await self._witness.highest(self._index, restarted=member.restarted),
+            await self._witness.highest(
+                self._index, restarted=member.admitted_run != server.run_name
+            ),
         )
         if not stamp:
             raise ReadinessFailed(
@@ -168,7 +176,7 @@ class Instance:
                 "has loaded half of a torn one; restore the whole store from a backup, or run "
                 "`qim accept-loss`"
             )
-        if member.restarted:
+        if not member.admitted_run.startswith(server.run_id):
             await server.drop_torn_writes()
         return stamp
 

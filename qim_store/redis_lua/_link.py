@@ -48,6 +48,7 @@ class NoReply(Exception):
 class Link:
     def __init__(self, connection: Connection, timeout_s: float, listener: Listener | None) -> None:
         self.alive = True
+        self.timed_out = False
         self._connection = connection
         self._listener = listener
         self._loop = asyncio.get_running_loop()
@@ -59,6 +60,8 @@ class Link:
             asyncio.create_task(work)
             for work in (self._write(), self._read(), self._watch(timeout_s))
         ]
+        for task in self._tasks:  # a loop that is shutting down cancels them, and may still call
+            task.add_done_callback(lambda _: self._break("the connection was closed"))
         _LINKS.add(self)
 
     @classmethod
@@ -145,6 +148,7 @@ class Link:
                 self._silent_ticks += 1
             elif self._listener:  # or a dead link would pass for a quiet one
                 self.send("PING").cancel()
+        self.timed_out = True
         self._break(f"no reply came within {timeout_s} s")
 
     def _break(self, cause: str) -> None:
@@ -178,7 +182,8 @@ async def _secure(options: dict[str, Any]) -> Connection:
 
 
 def _not_connected(address: Address, error: Exception) -> Exception:
-    if isinstance(error, redis.AuthenticationError | redis.ResponseError | UnicodeError):
+    refused = isinstance(error, redis.AuthenticationError | redis.ResponseError | UnicodeError)
+    if refused and not str(error).startswith("BUSY"):
         return ConfigError(
             f"Redis at {address} refused the connection: {error}; "
             "check the URL's user, password and database"

@@ -2,8 +2,9 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 
 from qim_store._model import checks, routing, users, watermarks
-from qim_store._model.errors import Unavailable
-from qim_store._model.mailbox import check_deliveries, check_dispatch_id
+from qim_store._model.constants import LANE_COUNT
+from qim_store._model.errors import OutcomeUnknown, QimError, Unavailable
+from qim_store._model.mailbox import check_deliveries, check_dispatch_id, lane_mask
 from qim_store._model.shard_state import ShardState
 from qim_store.contracts import (
     AppendMailboxBatch,
@@ -24,7 +25,7 @@ from qim_store.contracts import (
     NewsListener,
     WatermarkAdvance,
 )
-from qim_store.redis_lua._fleet import Fleet, partly_written
+from qim_store.redis_lua._fleet import Fleet
 from qim_store.redis_lua._link import Argument
 from qim_store.redis_lua._scripts import script
 from qim_store.redis_lua._shard import Shard
@@ -34,7 +35,7 @@ from qim_store.redis_lua._store import RedisStore
 _SCAN, _TRIM = script("mailbox_scan"), script("mailbox_trim")
 
 _CALL_MAX_DISPATCHES = 1_024
-_CALL_MAX_ENTRIES = 16_384  # about 60 ms of the server's time
+_CALL_MAX_ENTRIES = 16_384
 
 
 class RedisMailboxStore(RedisStore, MailboxStore):
@@ -78,21 +79,22 @@ class RedisMailboxStore(RedisStore, MailboxStore):
         self._check_recipients(shard, deliveries)
         if patience is not None:
             checks.seconds("patience", patience)
+        lane_mask(lanes)
         seqs: list[int] = []
-        try:
-            for part in _fusable(deliveries) if lanes is None else ():
-                if (applied := await self._shard(shard).apply(fence, part)) is None:
-                    break
-                seqs += applied
-            if len(seqs) == len(deliveries) and lanes is None:
-                return ApplyResult(seqs, {})
-            rest = deliveries[len(seqs) :]
-            result = await super().apply_dispatches(fence, rest, lanes=lanes, patience=patience)
-        except Unavailable as error:
-            if seqs and type(error) is Unavailable:
-                raise partly_written(error) from error
-            raise
-        return ApplyResult([*seqs, *result.mailbox_seqs], result.behind)
+        behind: dict[int, QimError] = {}
+        for part in _parts(deliveries):
+            applied = None
+            if lanes is None and len(part[0].recipients) <= _CALL_MAX_ENTRIES:
+                applied = await self._shard(shard).apply(fence, part)
+            if applied is None:
+                # With no patience: lanes take turns on one connection, so none stalls alone.
+                result = await super().apply_dispatches(fence, part, lanes=lanes)
+                applied = result.mailbox_seqs
+                if result.behind:
+                    behind |= result.behind
+                    lanes = sorted(set(range(LANE_COUNT) if lanes is None else lanes) - {*behind})
+            seqs += applied
+        return ApplyResult(seqs, behind)
 
     async def dispatch_progress(self, shard: int, dispatch_id: bytes) -> list[DispatchProgress]:
         own = self._shard(self._check_shard(shard))
@@ -120,9 +122,12 @@ class RedisMailboxStore(RedisStore, MailboxStore):
         through = min(state.visible_seqs()[lane], query.up_to_seq)
         if not page:
             return MailboxPage([], through, False)
-        floor, aged, has_more, packed, payloads = page
-        if aged:  # store it first, so that setting the clock back revives nothing
-            await own.instance.call(_TRIM, *mailbox, bytes(8))
+        floor, floor_rose, has_more, packed, payloads = page
+        if floor_rose:  # store it first, so that an earlier clock or a higher cap revives nothing
+            try:
+                await own.instance.call(_TRIM, *mailbox, bytes(8))
+            except OutcomeUnknown as error:
+                raise Unavailable(str(error)) from error
         if after is not None and after < int.from_bytes(floor):
             raise self._expired(int.from_bytes(floor))
         seqs = struct.unpack(f">{len(payloads)}Q", packed)
@@ -165,20 +170,17 @@ class RedisMailboxStore(RedisStore, MailboxStore):
         return own, lane, (own.unit, tenant, users.pack(user), lane, cap, cutoff_ms)
 
 
-def _fusable(deliveries: Sequence[Delivery]) -> Iterator[Sequence[Delivery]]:
-    """Runs that each fit in a call and a bucket, up to a dispatch that is too large for a call."""
+def _parts(deliveries: Sequence[Delivery]) -> Iterator[Sequence[Delivery]]:
+    """Runs that each fit in a call and a bucket. A dispatch too large for a call comes alone."""
     start = size = 0
     for index, delivery in enumerate(deliveries):
         count = len(delivery.recipients)
-        if (
+        if start < index and (
             size + count > _CALL_MAX_ENTRIES
             or index - start == _CALL_MAX_DISPATCHES
             or (delivery.log_offset ^ deliveries[start].log_offset) >> REF_BITS
         ):
-            if start < index:
-                yield deliveries[start:index]
-            if count > _CALL_MAX_ENTRIES:
-                return
+            yield deliveries[start:index]
             start, size = index, 0
         size += count
     if deliveries:

@@ -41,6 +41,7 @@ _TRANSITIONS, _MEMBERS = script("members_transitions"), script("members_scan")
 _EXPIRE = script("messages_expire")
 
 _CALL_MAX_ROWS = 4_096  # a commit is never split, so one may bring a whole group
+_SCAN_STEP = 256  # a record may have 25 KiB of metadata and mentions
 _EXPIRY_GRACE_MS = 60 * SECOND_MS  # for readers whose clocks are behind
 _EXPIRE_STEP = 2_048
 _EXPIRE_STEPS_MAX = 32
@@ -126,9 +127,15 @@ class RedisMessageStore(RedisStore, MessageStore):
         self, conversation: bytes, after: int, before: int, limit: int, *, newest_first: bool
     ) -> Sequence[MessageRecord]:
         self._check_scan(conversation, after, before, limit)
-        unit = unit_of(conversation)
-        arguments = unit, conversation, after, before, limit, int(newest_first)
-        return MESSAGES.many(await self._fleet().home[unit].call(_SCAN, *arguments))
+        unit, found = unit_of(conversation), list[MessageRecord]()
+        while True:
+            step = min(limit - len(found), _SCAN_STEP)
+            arguments = unit, conversation, after, before, step, int(newest_first)
+            rows = await self._fleet().home[unit].call(_SCAN, *arguments)
+            found += MESSAGES.many(rows)
+            if len(rows) < step or len(found) == limit:
+                return found
+            after, before = (after, found[-1].seq) if newest_first else (found[-1].seq, before)
 
     async def transitions(
         self, pairs: Sequence[tuple[bytes, int]], *, latest: bool = False

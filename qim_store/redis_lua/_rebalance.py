@@ -8,21 +8,24 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack
+from itertools import chain
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from qim_store._model.errors import ConfigError, NotFound
+from qim_store._model.errors import ConfigError, CorruptEntry, NotFound
 from qim_store._model.results import Durability
 from qim_store.contracts import StoreUrl
 from qim_store.redis_lua import _enrolment, _placement, _settings, _tools
 from qim_store.redis_lua._enrolment import Member
 from qim_store.redis_lua._fleet import every
 from qim_store.redis_lua._placement import Layout, Phase
+from qim_store.redis_lua._scripts import script
 from qim_store.redis_lua._server import Server
 
 Progress = Callable[[int, int], None]  # keys moved, and keys to move
 
+_ROUND = script("rebalance_round")
 _ROUND_KEYS = 50_000  # copied before they are deleted at their source
 _EVERYSEC_LAG_S = 3.0
 
@@ -55,6 +58,7 @@ async def rebalance(present: StoreUrl, wanted: StoreUrl, progress: Progress) -> 
 class _Rebalance:
     def __init__(self, root: bytes, sources: dict[str, Server], targets: dict[str, Server]) -> None:
         self._root = root
+        self._meta = root + b"meta"
         self._sources = sources.keys()
         self._targets = targets.keys()
         self._servers = list((sources | targets).values())
@@ -79,7 +83,9 @@ class _Rebalance:
 
     async def run(self, progress: Progress) -> Moved:
         layout, moved = await self.find_store(), Moved()
-        if not self.has_begun():
+        if self.has_begun():
+            await self._check_receipts(layout)
+        if not self.has_begun() or self._is_going_back(layout):
             layout = self._plan(layout)
         self._check_lists(layout)
         if layout.phase is Phase.JOINING:
@@ -103,7 +109,14 @@ class _Rebalance:
     def _staying(self) -> list[Member]:
         return [member for member in self._members if member.server.run_id in self._targets]
 
+    def _is_going_back(self, layout: Layout) -> bool:
+        staying = sorted(member.id for member in self._staying())
+        return staying == list(layout.earlier_instances) != list(layout.instances)
+
     def _plan(self, layout: Layout) -> Layout:
+        holders = set(layout.instances) if layout.phase is not Phase.JOINING else set()
+        if self.has_begun():
+            holders |= set(layout.earlier_instances)
         kept = [member.id for member in self._staying() if member.layout]
         first_new = max(layout.instances) + 1
         instances = (*sorted(kept), *range(first_new, first_new + len(self._targets) - len(kept)))
@@ -113,24 +126,36 @@ class _Rebalance:
             phase=Phase.JOINING,
             instances=instances,
             homes=_placement.homes(layout.shards, instances),
-            earlier_instances=layout.instances,
+            earlier_instances=tuple(sorted(holders)),
         )
 
     def _check_lists(self, layout: Layout) -> None:
         known = sorted(member.id for member in self._members if member.layout)
         staying = [member.id for member in self._staying()]
-        may_join = layout.phase is Phase.JOINING
+        may_join, now = layout.phase is Phase.JOINING, {layout.generation}
         if (
             len(known) != len(set(known))
             or not set(known) >= set(layout.earlier_instances)
             or len(staying) != len(layout.instances)
             or not all(n in layout.instances if n else may_join for n in staying)
             or not all(m.layout for m in self._members if m.server.run_id in self._sources)
+            or not (may_join or {m.layout and m.layout.generation for m in self._members} == now)
         ):
             raise ConfigError(
                 "these are not the instances of the rebalance that is under way, or one has been "
-                "wiped; run it again with the same two URLs"
+                "wiped; run it again with the same two URLs, or swap them to go back"
             )
+
+    async def _check_receipts(self, layout: Layout) -> None:
+        for target in self._members:
+            rounds = int(await target.server.command("HGET", self._meta, "rounds") or 0)
+            for source in self._servers:
+                receipt = await source.command("HGET", self._meta, _receipt(layout, target.id))
+                if int(receipt or 0) > rounds:
+                    raise CorruptEntry(
+                        f"Redis at {target.server.address} has lost keys that were moved to it; "
+                        "restore the whole store from a backup"
+                    )
 
     async def _enter(self, layout: Layout, members: Sequence[Member]) -> None:
         floor = max(member.floor for member in self._members)  # units bring their sequences along
@@ -161,9 +186,9 @@ class _Rebalance:
                 copied += [key for key, _ in strays]
                 progress(moved := min(total, moved + len(strays)), total)
                 if len(copied) >= _ROUND_KEYS:
-                    await self._delete(server, copied)
+                    await self._delete(server, copied, layout)
                     copied = []
-            await self._delete(server, copied)
+            await self._delete(server, copied, layout)
         return Moved(moved, everything)
 
     async def _keys(
@@ -175,11 +200,18 @@ class _Rebalance:
             placed = ((key, homes.get(key[start:].partition(b"/")[0])) for key in keys)
             yield [(key, home) for key, home in placed if home is not None]
 
-    async def _delete(self, server: Server, keys: Sequence[bytes]) -> None:
+    async def _delete(self, server: Server, keys: Sequence[bytes], layout: Layout) -> None:
         if keys:
+            # Each instance counts the rounds, and the source keeps those counts as a receipt.
+            counts = {_receipt(layout, m.id): await m.server.run(_ROUND) for m in self._members}
             await self._make_durable()  # the copies, before the originals go
+            await server.run(_ROUND, *chain(*counts.items()))
             for start in range(0, len(keys), _tools.SCAN_STEP):
                 await server.command("UNLINK", *keys[start : start + _tools.SCAN_STEP])
+
+
+def _receipt(layout: Layout, instance: int) -> str:
+    return f"receipt/{layout.generation}/{instance}"
 
 
 async def _copy(key: bytes, source: Server, target: Server) -> None:

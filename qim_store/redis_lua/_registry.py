@@ -30,7 +30,7 @@ class RedisRegistry(RedisStore, ShardRegistry):
 
     async def attend(self, owner: bytes, ttl_s: float) -> Sequence[bytes]:
         owners: list[bytes] = await self._call(_ATTEND, owner, math.ceil(ttl_s * 1000))
-        await self._fleet().be_counted()  # again, if the connection has been lost
+        await self._fleet().home[REGISTRY_UNIT].be_counted()  # if that link alone was lost
         return owners
 
     async def fact(self, name: str) -> bytes | None:

@@ -14,6 +14,7 @@ from qim_store.redis_lua._settings import Address, Settings
 
 class Server:
     run_id: str
+    run_name: str  # also changes if it has been a replica, and so taken another's data
     durability: Durability
 
     def __init__(self, link: Link, settings: Settings, address: Address) -> None:
@@ -33,6 +34,7 @@ class Server:
             config = await server._config()
             server.durability = _preflight.durability(address, settings, info, config)
             server.run_id = info["run_id"]
+            server.run_name = f"{server.run_id} {info['master_replid']}"
             server._loads_torn_aof = _preflight.loads_torn_aof(info, config)
             seconds, micros = map(int, await server.command("TIME"))
             server._clock_offset_ms = seconds * 1000 + micros // 1000 - server.now_ms()

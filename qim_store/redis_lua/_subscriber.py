@@ -3,12 +3,23 @@
 import asyncio
 from collections.abc import Callable
 
-from qim_store._model.errors import StoreClosed, Unavailable
+from qim_store._model.errors import ConfigError, StoreClosed, Unavailable
 from qim_store.redis_lua._link import Link, NoReply, Refused
+from qim_store.redis_lua._placement import Layout
 from qim_store.redis_lua._scripts import failure
 from qim_store.redis_lua._settings import Address, Settings
 
 Callback = Callable[[bytes], None]
+
+
+def channel_root(settings: Settings, layout: Layout) -> bytes:
+    # Unlike keys, channels are shared by all of a server's databases.
+    return b"%s%s/" % (settings.root, layout.identity[:4].hex().encode())
+
+
+def handles_channel(settings: Settings, layout: Layout) -> bytes:
+    """Every open handle listens here, so that they can be counted."""
+    return channel_root(settings, layout) + b"handles"
 
 
 class Subscriber:
@@ -57,9 +68,9 @@ class Subscriber:
                     await self._link.close()
                 try:
                     self._link = await Link.open(self._settings, self._address, self._hear)
-                except Unavailable:
+                except (Unavailable, ConfigError) as error:  # the URL has worked before
                     self._failures += 1
-                    raise
+                    raise Unavailable(str(error)) from error
                 if self._closed:
                     await self._link.close()
                 self._check_open()

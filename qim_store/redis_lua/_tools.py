@@ -10,11 +10,10 @@ from qim_store._model.errors import ReadinessFailed, StoreLocked
 from qim_store.contracts import BackendOptions, StoreUrl
 from qim_store.redis_lua import _enrolment, _preflight, _settings
 from qim_store.redis_lua._backend import open_backend
-from qim_store.redis_lua._fleet import handles_channel
 from qim_store.redis_lua._placement import REGISTRY_UNIT, Layout
 from qim_store.redis_lua._server import Server
 from qim_store.redis_lua._settings import Settings
-from qim_store.redis_lua._subscriber import Subscriber
+from qim_store.redis_lua._subscriber import Subscriber, handles_channel
 
 SCAN_STEP = 512
 

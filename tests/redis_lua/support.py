@@ -30,6 +30,21 @@ async def offsets(store, user, after=None):
     return [entry.mailbox_seq - EPOCH for entry in page.entries]
 
 
+async def held_back_chunks(store, fence, log):
+    """Begin these one-user dispatches, and return their chunks instead of storing them."""
+    chunks, append = [], store.append_batch
+
+    async def keep(chunk):
+        chunks.append(chunk)
+        raise Unavailable
+
+    store.append_batch = keep
+    for whole in log:
+        await store.apply_dispatches(fence, [whole], lanes=range(64))
+    store.append_batch = append
+    return chunks
+
+
 def texts(page):
     return [event.message.text for event in page.events if event.message]
 

@@ -6,11 +6,21 @@ import pytest
 
 import qim_store
 from qim_store import CorruptEntry, CursorExpired, ReadinessFailed, direct
+from qim_store._messenger.backends import store_of
+from qim_store.contracts import CommitLog
 from qim_store.redis_lua import _shard_codec
 from qim_store.testing.harness import Clock
 from tests.lsm.support import in_a_loop
 from tests.redis_lua.servers import url_of
-from tests.redis_lua.support import EPOCH, delivery, entry_key, offsets, open_boxes, until
+from tests.redis_lua.support import (
+    EPOCH,
+    delivery,
+    entry_key,
+    held_back_chunks,
+    offsets,
+    open_boxes,
+    until,
+)
 
 DAY = timedelta(days=1)
 USER, OTHER = 1, 2
@@ -171,3 +181,50 @@ async def test_expired_messages_leave_the_server(server):
         await until(lambda: stored() == 1)
         assert [m.text for m in (await im.history(1, direct(1, 2))).messages] == ["stays"]
         assert len((await im.sync(2)).events) == 3
+
+
+@in_a_loop
+async def test_a_loss_that_a_late_chunk_met_stays_known(server):
+    async with open_boxes(server) as store:
+        fence = await store.claim_shard(0)
+        await store.apply_dispatches(fence, [delivery(offset, USER) for offset in range(19)])
+        await store.apply_dispatches(fence, [delivery(19, USER)])
+        late = [delivery(offset, USER) for offset in (20, 21)]
+        chunks = await held_back_chunks(store, fence, late)
+        server.command("DEL", entry_key(0, USER))
+        for chunk in reversed(chunks):
+            await store.append_batch(chunk)
+        await store.apply_dispatches(fence, late)
+        await store.apply_dispatches(fence, [delivery(offset, USER) for offset in range(22, 50)])
+        with pytest.raises(CorruptEntry):
+            await offsets(store, USER, EPOCH + 19)
+
+
+@pytest.mark.parametrize("part", ["heads", "messages/*"])
+@in_a_loop
+async def test_a_damaged_conversation_harms_no_other(server, part):
+    hour, sound, damaged = timedelta(hours=1), direct(1, 3), direct(1, 2)
+    async with qim_store.open(url_of([server]), shards=1, clock=(clock := Clock())) as im:
+        for retention in None, hour:
+            await im.send(1, damaged, "a", retention=retention)
+        server.command("DEL", *server.names(f"*/{part}"))
+        body = "large " * 1_000
+        sends = [qim_store.Outgoing(1, to, body, retention=hour) for to in (damaged, sound)]
+        assert list(map(type, await im.send_many(sends))) == [CorruptEntry, qim_store.SendAck]
+        with pytest.raises(CorruptEntry):
+            await im.recall(1, damaged, 1)
+        clock.advance(2 * hour)
+        await until(lambda: not server.names("*/large/*") + server.names("*/expiring"))
+
+
+@in_a_loop
+async def test_a_trimmed_log_that_has_lost_its_bounds_takes_no_record(server):
+    async with open_boxes(server) as store:
+        log = store_of(store.backend, CommitLog)
+        await log.append({0: [b"x"]})
+        await log.trim(0, 1)
+        server.command("DEL", "qim/s0/log")
+        before = server.names()
+        with pytest.raises(CorruptEntry, match="missing"):
+            await log.append({0: [b"y"]})
+        assert server.names() == before

@@ -9,7 +9,14 @@ import qim_store
 from qim_store import CursorExpired, MailboxRangeQuery
 from qim_store.testing.harness import Clock
 from tests.lsm.support import in_a_loop
-from tests.redis_lua.support import EPOCH, delivery, entry_key, offsets, open_boxes
+from tests.redis_lua.support import (
+    EPOCH,
+    delivery,
+    entry_key,
+    held_back_chunks,
+    offsets,
+    open_boxes,
+)
 
 DAY = timedelta(days=1)
 USER = 1
@@ -22,7 +29,7 @@ async def test_the_cap_and_truncation_give_memory_back(server):
         for start in range(0, 3_000, 100):
             await store.apply_dispatches(fence, [delivery(start + n, USER) for n in range(100)])
         assert await offsets(store, USER) == list(range(2_900, 3_000))
-        assert server.command("STRLEN", entry_key(0, USER)) <= 3 * 400
+        assert server.command("STRLEN", entry_key(0, USER)) <= 3 * 700
         await store.truncate_before(0, USER, 2 * EPOCH)
         await store.forget_progress(0, 2_990)
         assert not server.command("EXISTS", entry_key(0, USER))
@@ -33,7 +40,11 @@ async def test_the_cap_and_truncation_give_memory_back(server):
 async def test_a_dispatch_too_large_for_one_call_goes_in_chunks(server):
     async with open_boxes(server) as store:
         log = [delivery(0, USER), delivery(1, *range(20_000)), delivery(2, USER)]
-        result = await store.apply_dispatches(await store.claim_shard(0), log)
+        fence, begun = await store.claim_shard(0), []
+        begin = store.begin_dispatch
+        store.begin_dispatch = lambda *given: begun.append(given[1].log_offset) or begin(*given)
+        result = await store.apply_dispatches(fence, log, patience=0.001)
+        assert begun == [1]
         assert (result.mailbox_seqs, result.behind) == ([EPOCH, EPOCH + 1, EPOCH + 2], {})
         assert [await offsets(store, user) for user in (USER, 19_999)] == [[0, 1, 2], [1]]
 
@@ -43,19 +54,12 @@ async def test_late_chunks_find_their_place_among_buckets(server):
     async with open_boxes(server, clock := Clock()) as store:
         fence = await store.claim_shard(0)
         log = [delivery(offset, USER) for offset in range(6)]
-        chunks, append = [], store.append_batch
-
-        async def keep(chunk):
-            chunks.append(chunk)
-            raise qim_store.Unavailable
-
-        store.append_batch = keep
+        chunks = []
         for whole in log:
             clock.advance(DAY / 2)
-            await store.apply_dispatches(fence, [whole], lanes=range(64))
-        store.append_batch = append
+            chunks += await held_back_chunks(store, fence, [whole])
         for index in 5, 0, 3, 1, 4, 2:
-            await append(chunks[index])
+            await store.append_batch(chunks[index])
         assert not (await store.apply_dispatches(fence, log)).behind
         assert await offsets(store, USER) == list(range(6))
 
@@ -99,3 +103,26 @@ async def test_long_random_histories_match_the_reference(server, cap):
                 if pick.random() < 0.03:
                     floors = [await store.truncate_before(0, user, after) for store in fences]
                     assert floors[0] == floors[1]
+
+
+@in_a_loop
+async def test_a_higher_cap_revives_nothing_that_a_reader_found_gone(server):
+    async with open_boxes(server, mailbox_max_entries=2) as store:
+        log = [delivery(offset, USER) for offset in range(5)]
+        await store.apply_dispatches(await store.claim_shard(0), log)
+        assert await offsets(store, USER) == [3, 4]
+    async with open_boxes(server) as store:
+        assert await offsets(store, USER) == [3, 4]
+
+
+@in_a_loop
+async def test_a_groups_members_are_not_all_tidied_in_one_call(server):
+    members = [number << 12 for number in range(400)]
+    async with open_boxes(server, mailbox_max_entries=10) as store:
+        fence, most = await store.claim_shard(0), 0
+        for start in range(0, 540, 20):
+            server.command("CONFIG", "RESETSTAT")
+            await store.apply_dispatches(fence, [delivery(start + n, *members) for n in range(20)])
+            tidied = server.command("INFO", "commandstats").get("cmdstat_time", {"calls": 0})
+            most = max(most, tidied["calls"])
+        assert 0 < most < len(members) / 4

@@ -95,7 +95,11 @@ im = qim_store.open_blocking(url, shards=4)
 im.send(1, chat, "before")
 
 def in_child(number):
-    if number:  # the other never touches the handle
+    if number == 3:
+        im.close()
+        with contextlib.suppress(qim_store.StoreClosed):
+            im.send(1, chat, "after closing")
+    elif number:  # the first never touches the handle
         im.send(1, chat, f"child {number}")
         im.settle()
         assert im.sync(2).events
@@ -115,8 +119,12 @@ def in_child(number):
         await im.send(1, chat, f"child {number}")
         await im.settle()  # the parent's loop stands still, so this takes its leases over
         await im.close()
+    async def close_first():
+        await im.close()
+        with contextlib.suppress(qim_store.StoreClosed):
+            await im.send(1, chat, "after closing")
     if number:
-        asyncio.run(work())
+        asyncio.run(close_first() if number == 3 else work())
 
 def afterwards():
     async def work():
@@ -128,18 +136,18 @@ def afterwards():
     loop.close()
 """
 FORKING = """
-import asyncio, os, sys, qim_store
+import asyncio, contextlib, os, sys, qim_store
 from qim_store._pipeline import supervisor
 supervisor.LEASE_TTL_S, supervisor.RENEW_EVERY_S = 1.0, 0.2
 url, chat = sys.argv[1], qim_store.direct(1, 2)
 {}
 children = []
-for number in range(3):
+for number in range(4):
     if not (pid := os.fork()):
         in_child(number)
         sys.exit(0)
     children.append(pid)
-assert [os.waitpid(pid, 0)[1] for pid in children] == [0, 0, 0]
+assert [os.waitpid(pid, 0)[1] for pid in children] == [0] * 4
 afterwards()
 """
 
@@ -150,3 +158,17 @@ def test_a_forked_child_reconnects_and_leaves_its_parent_unharmed(server, progra
     done = subprocess.run([*command, url_of([server])], capture_output=True, text=True, timeout=120)
     assert done.stdout.strip() == "['after', 'before', 'child 1', 'child 2']", done.stderr
     assert [line for line in done.stderr.splitlines() if "will try again" not in line] == []
+
+
+def test_closing_ends_when_every_task_is_cancelled_at_once(server):
+    """As `asyncio.run` does when a signal handler exits."""
+    program = """if True:
+        import asyncio, sys, qim_store
+        async def main():
+            async with qim_store.open(sys.argv[1], shards=2):
+                asyncio.get_running_loop().call_soon(sys.exit, 7)
+                await asyncio.sleep(3_600)
+        asyncio.run(main())
+    """
+    done = subprocess.run([sys.executable, "-c", program, url_of([server])], timeout=30)
+    assert done.returncode == 7

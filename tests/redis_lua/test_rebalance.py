@@ -11,7 +11,7 @@ from qim_store.redis_lua import _placement, _rebalance
 from qim_store.redis_lua._server import Server
 from tests.lsm.support import in_a_loop
 from tests.redis_lua.servers import url_of
-from tests.redis_lua.support import texts
+from tests.redis_lua.support import again, texts
 
 
 async def rebalance(before, after):
@@ -204,3 +204,49 @@ async def test_it_takes_in_no_other_store_and_needs_all_of_its_own(three):
     await fill(three[2:], 2, shards=2)
     with pytest.raises(ConfigError, match="different stores"):
         await rebalance(three[:2], three)
+
+
+@in_a_loop
+async def test_a_handle_is_counted_again_after_a_restart(three):
+    await fill(three[:2], 2, shards=2)
+    async with qim_store.open(url_of(three[:2]), workers=False) as im:
+        for server in three:
+            server.restart()
+        await again(lambda: im.send(0, direct(0, 1), "still here"))
+        with pytest.raises(StoreLocked):
+            await rebalance(three[:2], three)
+
+
+async def stop_after_the_first_deletion(before, after, monkeypatch):
+    delete = _rebalance._Rebalance._delete
+
+    async def crash(self, server, keys, layout):
+        await delete(self, server, keys, layout)
+        if keys:
+            raise Unavailable
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_rebalance._Rebalance, "_delete", crash)
+        with pytest.raises(Unavailable):
+            await rebalance(before, after)
+
+
+@in_a_loop
+async def test_it_does_not_resume_onto_an_instance_that_has_lost_moved_keys(three, monkeypatch):
+    await fill(three[:2], 20, shards=8)
+    await stop_after_the_first_deletion(three[:2], three, monkeypatch)
+    aof = three[2].aof().read_bytes()
+    three[2].lose_tail(aof.rindex(b"*", 0, aof.index(b"RESTORE")))
+    with pytest.raises(qim_store.CorruptEntry, match="lost keys"):
+        await rebalance(three[:2], three)
+
+
+@pytest.mark.parametrize("kept", [0, 1])
+@in_a_loop
+async def test_one_that_cannot_finish_can_go_back(three, monkeypatch, kept):
+    cursors = await fill(three[:2], 20, shards=8)
+    await stop_after_the_first_deletion(three[:2], three[kept:], monkeypatch)
+    three[2].command("CONFIG", "SET", "maxmemory", 1)
+    await rebalance(three[kept:], three[:2])
+    assert three[2].names() == []
+    await check(three[:2], cursors)

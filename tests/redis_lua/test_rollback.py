@@ -1,6 +1,7 @@
 """What a restart, a lost tail or a lost reply does to a handle that stays open."""
 
 import asyncio
+from datetime import timedelta
 
 import pytest
 
@@ -15,13 +16,15 @@ from qim_store import (
     Unavailable,
     direct,
 )
+from qim_store._pipeline import supervisor
 from qim_store.contracts import StoreUrl
 from qim_store.redis_lua._tools import accept_loss
 from qim_store.testing.faults import Fault
+from qim_store.testing.harness import Clock
 from tests.lsm.support import in_a_loop
 from tests.redis_lua.proxy import Proxy
 from tests.redis_lua.servers import url_of
-from tests.redis_lua.support import again, delivery, offsets, sha, texts
+from tests.redis_lua.support import again, delivery, offsets, sha, texts, until
 
 CHAT = direct(1, 2)
 
@@ -314,3 +317,52 @@ async def test_accepting_loss_leaves_a_sound_store_alone(three):
     assert not await accept_loss(StoreUrl.parse(url_of(three)))
     async with qim_store.open(url_of(three)) as im:
         assert (await im.sync(2, cursor)).events == []
+
+
+@pytest.mark.parametrize("workers", [True, False])
+@in_a_loop
+async def test_a_failover_and_back_is_a_rollback_too(start, workers):
+    primary, standby = (start(repl_diskless_sync_delay=0) for _ in range(2))
+
+    async def copy(source, target):
+        target.command("REPLICAOF", "127.0.0.1", source.port)
+        await until(lambda: target.command("INFO", "replication")["master_link_status"] == "up")
+        target.command("REPLICAOF", "NO", "ONE")
+
+    async with qim_store.open(url_of([primary]), shards=1, workers=workers) as im:
+        await im.send(1, CHAT, "kept")
+        await copy(primary, standby)
+        lost = await again(lambda: im.send(1, CHAT, "lost"))
+        await copy(standby, primary)
+        new = await again(lambda: im.send(1, CHAT, "new"))
+        assert new.conversation_seq > lost.conversation_seq
+        assert [m.text for m in (await im.history(2, CHAT)).messages] == ["kept", "new"]
+
+
+@in_a_loop
+async def test_stages_go_on_once_the_right_server_is_back(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor, "RETRY_STOPPED_S", 0.1)
+    async with qim_store.open(url_of([server]), shards=2) as im:
+        await delivered(im, "a")
+        own, server.directory = server.directory, tmp_path
+        server.restart()
+        await until(lambda: "fanout" in im._core.pipeline._supervisor.stopped)
+        server.directory = own
+        server.restart()
+        await delivered(im, "b")
+        assert texts(await again(lambda: im.sync(2))) == ["a", "b"]
+
+
+@in_a_loop
+async def test_a_full_server_empties_although_an_event_waits_to_be_published(server):
+    async with qim_store.open(url_of([server]), shards=1, clock=(clock := Clock())) as im:
+        await im.send(1, CHAT, "x" * 5_000, retention=timedelta(hours=1))
+        recorded = hold(im._core.stores.messages, "commit", after=True)
+        send = asyncio.create_task(im.send(1, CHAT, "b"))
+        await recorded.reached()
+        server.command("CONFIG", "SET", "maxmemory", 1)
+        recorded.release()
+        with pytest.raises(OutcomeUnknown):
+            await send
+        clock.advance(timedelta(days=8))
+        await until(lambda: not server.names("*/large/*"))

@@ -1,27 +1,27 @@
 #!lua flags=no-cluster,allow-oom
 -- Admit a connection to the store. The first to meet a new run of the server records that the
 -- tail of the last run may be gone: logs start a new stretch, and numbers skip past the floor.
--- Arguments: the layout as just read, the server's run_id, 8 random bytes, the floor for a new
+-- Arguments: the layout as just read, the run's name, 8 random bytes, the floor for a new
 -- run, and the highest count of this instance's writes that anyone is known to have seen.
 -- Returns: the stamp for guard.lua, or '' if writes were lost that others may rely on, or
 -- half of a script was applied.
 --#include basics
 
-local layout, run_id, random = take(), take(), take()
+local layout, run, random = take(), take(), take()
 local floor, witnessed = take_number(), take_number()
 
-local meta = call('HMGET', META, 'layout', 'run_id', 'stamp', 'writes', 'gap_start', 'gap_end',
+local meta = call('HMGET', META, 'layout', 'run', 'stamp', 'writes', 'gap_start', 'gap_end',
   'lost')
 if meta[1] ~= layout then fail('STAMP', 'the store has changed') end
 if meta[7] then return '' end
 
 -- Counts in the gap were never reached by what this instance holds now.
-local restarted = meta[2] ~= run_id
+local restarted = meta[2] ~= run
 local gap_start, gap_end = tonumber(meta[5]), tonumber(meta[6])
 if restarted then
   gap_start = tonumber(meta[4])
   gap_end = math.max(gap_start, witnessed, floor) + 1
-  call('HSET', META, 'run_id', run_id, 'token', random, 'floor', decimal(floor),
+  call('HSET', META, 'run', run, 'token', random, 'floor', decimal(floor),
     'writes', decimal(gap_end), 'gap_start', decimal(gap_start), 'gap_end', decimal(gap_end))
 end
 local torn = restarted and call('EXISTS', UNFINISHED) == 1

@@ -1,4 +1,4 @@
-#!lua flags=no-cluster
+#!lua flags=no-cluster,allow-oom
 -- Compare and set a fact.
 -- Arguments: its name, the new value, and the expected one if there should be one.
 -- Returns: 1 if it was set, else 0.

@@ -1,11 +1,11 @@
 #!lua flags=no-cluster,allow-oom
 -- Compare and set this instance's copy of the layout. Every handle must be admitted again.
 -- Arguments: the expected layout ('' for none), the new one ('' to leave the store), the
--- instance's id, the server's run_id, and the lowest floor.
+-- instance's id, the run's name, and the lowest floor.
 -- Returns: 1 if the new layout stands, else 0.
 --#include basics
 
-local expected, layout, instance, run_id = take(), take(), take(), take()
+local expected, layout, instance, run = take(), take(), take(), take()
 local floor = take_number()
 
 local meta = call('HMGET', META, 'layout', 'floor')
@@ -13,7 +13,7 @@ if (meta[1] or '') == layout then return 1 end
 if (meta[1] or '') ~= expected then return 0 end
 if layout == '' then return call('DEL', META) end
 if not meta[1] then
-  call('HSET', META, 'instance', instance, 'run_id', run_id, 'token', sub(run_id, 1, 8))
+  call('HSET', META, 'instance', instance, 'run', run, 'token', sub(run, 1, 8))
   call('HSET', META, 'writes', 0, 'gap_start', 0, 'gap_end', 0)
 end
 call('HSET', META, 'layout', layout, 'floor', decimal(math.max(floor, tonumber(meta[2] or 0))))

@@ -4,7 +4,7 @@
 -- arrival time that has expired, the position to start after ('' for the floor), the one to end
 -- at, and the most entries and bytes.
 -- Returns: the shard's epoch and watermarks, and unless the mailbox has nothing new: its floor,
--- 1 if age has raised that since it was stored, 1 if there is more, the entries' positions
+-- 1 if age or the cap has raised that, 1 if there is more, the entries' positions
 -- (joined), and their payloads.
 --#include basics
 --#include guard
@@ -28,8 +28,8 @@ if newest and start ~= '' and not below(position(start), newest) then
 end
 
 local box = open_mailbox(keys, user, tail, proof)
+local stored_floor = box.floor
 apply_cap(box, cap)
-local unaged = box.floor
 apply_age(box, shard, cutoff)
 local after = start == '' and box.floor or position(start)
 local through = lower(visible(shard, lane), up_to)
@@ -60,7 +60,7 @@ end
 
 local full = false
 if not below(after, box.floor) then
-  if below(after, box.lost) then fail('CORRUPT', 'mailbox entries are missing before their time') end
+  if below(after, box.lost) then fail('CORRUPT', 'mailbox entries are missing') end
   for _, bucket in ipairs(box.buckets) do
     if below(after, end_of(bucket)) then
       local ends_here = below(through, end_of(bucket))
@@ -71,4 +71,4 @@ if not below(after, box.floor) then
   end
 end
 return answer({shard.epoch, shard.blob, packed_position(box.floor),
-  below(unaged, box.floor) and 1 or 0, full and 1 or 0, table.concat(seqs), payloads})
+  below(stored_floor, box.floor) and 1 or 0, full and 1 or 0, table.concat(seqs), payloads})

@@ -14,15 +14,17 @@ while more() and #due < limit do
   local key = root .. unit .. '/expiring'
   for _, item in ipairs(call('ZRANGEBYSCORE', key, 0, through, 'LIMIT', 0, limit - #due)) do
     due[#due + 1] = {unit = unit, key = key, item = item, name = sub(item, 1, 24)}
-    open_conversation(unit, due[#due].name) -- it fails on damage, which must come before a write
   end
 end
 
 if #due == 0 then return answer(0) end
 begin_writes()
 for _, message in ipairs(due) do
-  local chat, seq = open_conversation(message.unit, message.name), sub(message.item, 25)
-  if call('ZREMRANGEBYSCORE', key_of(chat, 'messages'), seq, seq) == 1 then
+  -- A conversation that has lost its head must not hold the others up.
+  local sound, chat = pcall(open_conversation, message.unit, message.name)
+  if not sound then chat = {bucket = root .. message.unit .. '/', name = message.name} end
+  local seq = sub(message.item, 25)
+  if call('ZREMRANGEBYSCORE', key_of(chat, 'messages'), seq, seq) == 1 and sound then
     chat.messages = chat.messages - 1
     save_head(chat)
   end

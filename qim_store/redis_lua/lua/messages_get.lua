@@ -9,11 +9,11 @@ local bodies = take() == '1'
 
 local records = {}
 while more() do
-  local chat = {bucket = root .. take() .. '/'}
-  chat.name = take()
-  local seq = take()
+  local unit, name, seq = take(), take(), take()
+  local chat = {bucket = root .. unit .. '/', name = name}
   local record = bodies and call('HGET', key_of(chat, 'large'), seq)
-  records[#records + 1] = record or call('ZRANGEBYSCORE', key_of(chat, 'messages'), seq, seq)[1]
-    or false
+    or call('ZRANGEBYSCORE', key_of(chat, 'messages'), seq, seq)[1]
+  if not record then messages_of(open_conversation(unit, name)) end
+  records[#records + 1] = record or false
 end
 return answer(records)

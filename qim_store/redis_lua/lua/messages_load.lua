@@ -10,6 +10,8 @@ local claims, heads, events = {}, {}, {}
 for i = 1, take_number() do claims[i] = call('GET', root .. take()) end
 while more() do
   local chat = open_conversation(take(), take())
+  messages_of(chat) -- damage is found here, where it can be told from the rest of a batch
+  if chat.members > 0 then members_of(chat) end
   heads[#heads + 1] = chat.head or false
   for _, event in ipairs(call('ZRANGE', key_of(chat, 'unpublished'), 0, -1)) do
     events[#events + 1] = event

@@ -1,4 +1,4 @@
-#!lua flags=no-cluster
+#!lua flags=no-cluster,allow-oom
 -- A step that writes no entry: claiming a shard, beginning a dispatch, advancing watermarks or
 -- forgetting progress.
 -- Arguments: the change (see shard.lua), a channel to tell or '', and perhaps a dispatch's id

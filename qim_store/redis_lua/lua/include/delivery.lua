@@ -5,7 +5,7 @@
 local TAIL_MAX_BYTES = TAIL_HEAD_BYTES + 18 * REF_BYTES
 local USERS_AT_ONCE = 256 -- with more, Lua's strings outgrow the processor's cache
 local USERS_FORMAT, FEW_USERS = string.rep('c8', USERS_AT_ONCE), 24
-local TIDY_EVERY, TIDY_PROOF_BYTES = 256, 40 * RECORD_BYTES
+local TIDY_EVERY_ENTRIES, TIDY_EVERY_BUCKETS = 512, 32
 local NO_PROOF, UNSEALED = string.rep('\0', PROOF_HEAD_BYTES), string.rep('\0', 6)
 
 -- `fields` has a ref, its payload, the next ref, and so on. The refs share their key.
@@ -26,7 +26,16 @@ local function open_batch(shard, tenant, header, begun)
     users = {}, added = {}, fields = {}, untidy = {}}
 end
 
+-- Spreads users' turns to be tidied, or all of a group's members would be due in one call.
+local function phase_of(user)
+  local a, b, c, d = struct.unpack('<I2I2I2I2', user)
+  return a + 7 * b + 31 * c + 127 * d + math.floor(a / 509)
+end
+
 local function with_loss(proof, through)
+  if #proof >= PROOF_HEAD_BYTES and below(position(through), position(proof, 9)) then
+    return proof
+  end
   return sub(proof, 1, 8) .. through .. sub(proof, PROOF_HEAD_BYTES + 1)
 end
 
@@ -64,7 +73,9 @@ local function open_bucket_for(batch, openers, users, tails)
     local proof = NO_PROOF
     if proofs[n] or tails[i] then
       proof = sealed_proof(batch, own[n], tails[i], proofs[n])
-      if #proof > TIDY_PROOF_BYTES then batch.untidy[own[n]] = true end
+      if (batch.bucket.number + phase_of(own[n])) % TIDY_EVERY_BUCKETS == 0 then
+        batch.untidy[own[n]] = true
+      end
     end
     fields[2 * n - 1] = own[n]
     fields[2 * n] = proof .. record
@@ -77,7 +88,9 @@ local function shortened(batch, user, tail)
   local count, lost = spill(bucket, user, stored, sub(tail, TAIL_HEAD_BYTES + 1, -REF_BYTES - 1))
   local proof = lost and call('HGET', batch.keys.proofs, user)
   if proof then call('HSET', batch.keys.proofs, user, with_loss(proof, lost)) end
-  if count - count % TIDY_EVERY > stored then batch.untidy[user] = true end
+  if (count + phase_of(user)) % TIDY_EVERY_ENTRIES < count - stored then
+    batch.untidy[user] = true
+  end
   return pack('>c4I3c3', bucket.tag, count, sub(tail, -REF_BYTES))
 end
 

@@ -5,7 +5,7 @@
 -- all those, so the highest are kept, and prove it if another instance loses any.
 
 local stamp, seen = take(), take()
-local meta = call('HMGET', META, 'stamp', 'writes', 'seen')
+local meta = call('HMGET', META, 'stamp', 'writes', 'seen', 'run')
 if meta[1] ~= stamp then fail('STAMP', 'the store has changed') end
 
 local function answer(result)
@@ -16,6 +16,11 @@ end
 -- the next start, but can leave its first half in the file, and apply that at the start after.
 -- This mark then stays, for admit.lua to find.
 local function begin_writes()
+  -- A failover and back replaces the data, stamp and all, and ends no connection.
+  local replication_id = string.match(meta[4], ' (.*)')
+  if not string.find(call('INFO', 'replication'), 'master_replid:' .. replication_id, 1, true) then
+    fail('STAMP', 'the server may have been a replica')
+  end
   call('SADD', UNFINISHED, stamp)
 end
 

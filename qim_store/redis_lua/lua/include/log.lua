@@ -11,7 +11,8 @@ local function open_log(unit)
     checkpoint = tonumber(state[3] or 0),
     stretches = state[4] or '', -- for each, its first offset (6 bytes) and its token (8)
   }
-  if (log.first < log.next) ~= (call('XLEN', log.records) > 0) then
+  if (log.first < log.next) ~= (call('XLEN', log.records) > 0)
+    or (not state[2] and call('EXISTS', log.records) == 1) then
     fail('CORRUPT', 'the key ' .. log.key .. ' or ' .. log.records .. ' is missing')
   end
   return log
