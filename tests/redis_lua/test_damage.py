@@ -48,7 +48,8 @@ class Boxes:
 MAILBOX_KEYS = {
     **{f"entries-{bucket}": entry_key(bucket, USER) for bucket in range(3)},
     **{f"payloads-{bucket}": b"qim/s0/p/%d/0" % bucket for bucket in range(3)},
-    "tails": b"qim/s0/tails/0",
+    "tags": b"qim/s0/tags/0",
+    "tails": b"qim/s0/tails/0/2",
     "proofs": b"qim/s0/proofs/0",
     "watermarks": b"qim/s0/wm",
     "state": b"qim/s0/state",

@@ -20,14 +20,14 @@ local keys, user, lane = tenant_keys(shard, take()), take(), take_number()
 local cap, cutoff, start, up_to = take_number(), take_number(), take(), position(take())
 local max_items, bytes_left = take_number(), take_number()
 
-local tail, proof = fields_of(keys, user)
-if tail and shard.revision == '' then fail('CORRUPT', "a shard's state is missing") end
-local newest = newest_in(tail, proof)
+local fields = fields_of(keys, user)
+if fields.tag and shard.revision == '' then fail('CORRUPT', "a shard's state is missing") end
+local newest = newest_in(fields)
 if newest and start ~= '' and not below(position(start), newest) then
   return answer({shard.epoch, shard.blob})
 end
 
-local box = open_mailbox(keys, user, tail, proof)
+local box = open_mailbox(keys, user, fields)
 local stored_floor = box.floor
 apply_cap(box, cap)
 apply_age(box, shard, cutoff)

@@ -16,7 +16,7 @@ local cap, cutoff = take_number(), take_number()
 local through = lower(position(take()), visible(shard, lane))
 
 local box = open_mailbox(keys, user, fields_of(keys, user))
-if not box.exists then return answer(packed_position(START)) end
+if not box.tag then return answer(packed_position(START)) end
 if not below(through, box.lost) then box.floor = higher(box.floor, box.lost) end
 apply_bound(box, through)
 apply_cap(box, cap)

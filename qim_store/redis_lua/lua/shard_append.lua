@@ -43,12 +43,12 @@ begin_writes()
 store_payloads(batch.bucket, {ref, payload})
 for at = 1, #users, 8 do
   local user = sub(users, at, at + 7)
-  local tail, proof = fields_of(batch.keys, user)
-  local newest = newest_in(tail, proof)
+  local fields = fields_of(batch.keys, user)
+  local newest = newest_in(fields)
   if not newest or below(newest, place) then
     add_entries(batch, ref, user)
   else
-    insert(open_mailbox(batch.keys, user, tail, proof))
+    insert(open_mailbox(batch.keys, user, fields))
   end
 end
 close_batch(batch, cap)

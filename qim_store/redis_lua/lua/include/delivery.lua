@@ -2,10 +2,11 @@
 -- read and written many at once. Damage to one mailbox never stops a batch. It is noted in that
 -- user's proof, or left for their reads to find.
 
-local TAIL_MAX_BYTES = TAIL_HEAD_BYTES + 18 * REF_BYTES
+local TAIL_MAX_BYTES = COUNT_BYTES + 18 * REF_BYTES
 local USERS_AT_ONCE = 256 -- with more, Lua's strings outgrow the processor's cache
 local USERS_FORMAT, FEW_USERS = string.rep('c8', USERS_AT_ONCE), 24
 local TIDY_EVERY_ENTRIES, TIDY_EVERY_BUCKETS = 512, 32
+local EMPTY_TAIL = string.rep('\0', COUNT_BYTES)
 local NO_PROOF, UNSEALED = string.rep('\0', PROOF_HEAD_BYTES), string.rep('\0', 6)
 
 -- `fields` has a ref, its payload, the next ref, and so on. The refs share their key.
@@ -19,10 +20,11 @@ end
 -- No mailbox has an entry above the position `begun` yet.
 local function open_batch(shard, tenant, header, begun)
   local keys = tenant_keys(shard, tenant)
-  call('HLEN', keys.tails) -- a wrong type must fail before anything is written
-  call('HLEN', keys.proofs)
   local bucket = bucket_of(keys, header)
-  return {keys = keys, bucket = bucket, begun = begun, empty_tail = bucket.tag .. pack('>I3', 0),
+  local tails = tails_key(keys, bucket.tag)
+  -- A wrong type must fail before anything is written.
+  for _, key in ipairs({keys.tags, keys.proofs, tails}) do call('HLEN', key) end
+  return {keys = keys, bucket = bucket, begun = begun, tails = tails,
     users = {}, added = {}, fields = {}, untidy = {}}
 end
 
@@ -53,63 +55,64 @@ local function spill(bucket, user, stored, joined)
 end
 
 -- The proof of a user who is about to get their first entry in this batch's bucket.
-local function sealed_proof(batch, user, tail, proof)
-  local sound, record = agree(tail, proof)
-  if not sound then return with_loss(NO_PROOF, batch.begun) end
+local function sealed_proof(batch, user, tag, proof)
+  local fields = with_tail(batch.keys, user, tag, proof)
+  local tail, record = fields.tail, fields.record
+  if tail then call('HDEL', tails_key(batch.keys, tag), user) end
+  if not fields.sound then return with_loss(NO_PROOF, batch.begun) end
   if not record then return proof end
-  local stored = struct.unpack('>I3', tail, TAG_BYTES + 1)
-  local waiting = sub(tail, TAIL_HEAD_BYTES + 1)
+  local stored = struct.unpack('>I3', tail)
+  local waiting = sub(tail, COUNT_BYTES + 1)
   local count, lost = spill(bucket_of(batch.keys, record), user, stored, waiting)
   proof = sub(proof, 1, -#UNSEALED - 1) .. sub(tail, -REF_BYTES) .. pack('>I3', count)
   return lost and with_loss(proof, lost) or proof
 end
 
--- `openers` are indexes into `users` and their old `tails`.
-local function open_bucket_for(batch, openers, users, tails)
-  local key, own, fields = batch.keys.proofs, {}, {}
-  for n, i in ipairs(openers) do own[n] = users[i] end
-  local proofs, record = call('HMGET', key, unpack(own)), batch.bucket.header .. UNSEALED
-  for n, i in ipairs(openers) do
-    local proof = NO_PROOF
-    if proofs[n] or tails[i] then
-      proof = sealed_proof(batch, own[n], tails[i], proofs[n])
-      if (batch.bucket.number + phase_of(own[n])) % TIDY_EVERY_BUCKETS == 0 then
-        batch.untidy[own[n]] = true
+local function open_bucket_for(batch, users)
+  local keys, bucket, new_tags, new_proofs = batch.keys, batch.bucket, {}, {}
+  local tags = call('HMGET', keys.tags, unpack(users))
+  local proofs, record = call('HMGET', keys.proofs, unpack(users)), bucket.header .. UNSEALED
+  local first_proof = NO_PROOF .. record
+  for i, user in ipairs(users) do
+    local proof = first_proof
+    if tags[i] or proofs[i] then
+      proof = sealed_proof(batch, user, tags[i], proofs[i]) .. record
+      if (bucket.number + phase_of(user)) % TIDY_EVERY_BUCKETS == 0 then
+        batch.untidy[user] = true
       end
     end
-    fields[2 * n - 1] = own[n]
-    fields[2 * n] = proof .. record
+    new_tags[2 * i - 1], new_proofs[2 * i - 1] = user, user
+    new_tags[2 * i], new_proofs[2 * i] = bucket.tag, proof
   end
-  call('HSET', key, unpack(fields))
+  call('HSET', keys.tags, unpack(new_tags))
+  call('HSET', keys.proofs, unpack(new_proofs))
 end
 
 local function shortened(batch, user, tail)
-  local bucket, stored = batch.bucket, struct.unpack('>I3', tail, TAG_BYTES + 1)
-  local count, lost = spill(bucket, user, stored, sub(tail, TAIL_HEAD_BYTES + 1, -REF_BYTES - 1))
+  local bucket, stored = batch.bucket, struct.unpack('>I3', tail)
+  local count, lost = spill(bucket, user, stored, sub(tail, COUNT_BYTES + 1, -REF_BYTES - 1))
   local proof = lost and call('HGET', batch.keys.proofs, user)
   if proof then call('HSET', batch.keys.proofs, user, with_loss(proof, lost)) end
   if (count + phase_of(user)) % TIDY_EVERY_ENTRIES < count - stored then
     batch.untidy[user] = true
   end
-  return pack('>c4I3c3', bucket.tag, count, sub(tail, -REF_BYTES))
+  return pack('>I3c3', count, sub(tail, -REF_BYTES))
 end
 
 -- Each of `users` gets `ref`, or else their own refs in `added`.
 local function write_tails(batch, users, ref, added)
-  local key, tag, fields, find = batch.keys.tails, batch.bucket.tag, batch.fields, string.find
+  local key, fields = batch.tails, batch.fields
   local tails, count = call('HMGET', key, unpack(users)), #users
   local openers, long = {}, {}
   for i = 1, count do
     local user, tail = users[i], tails[i]
-    if not tail or find(tail, tag, 1, true) ~= 1 then
-      openers[#openers + 1], tail = i, batch.empty_tail
-    end
+    if not tail then openers[#openers + 1], tail = user, EMPTY_TAIL end
     tail = tail .. (ref or added[user])
     fields[2 * i - 1] = user
     fields[2 * i] = tail
     if #tail > TAIL_MAX_BYTES then long[#long + 1] = i end
   end
-  if #openers > 0 then open_bucket_for(batch, openers, users, tails) end
+  if #openers > 0 then open_bucket_for(batch, openers) end
   for _, i in ipairs(long) do fields[2 * i] = shortened(batch, users[i], fields[2 * i]) end
   call('HSET', key, unpack(fields, 1, 2 * count))
 end

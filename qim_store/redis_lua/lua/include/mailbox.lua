@@ -2,21 +2,23 @@
 -- share their high 3 bytes, and a ref is the low 3.
 --
 -- The last few refs wait in the user's tail, a hash field, since one command can write hundreds
--- of those. A tail is its bucket's number, the count of refs in that bucket's string, and at
--- least one ref; or just EMPTIED, once every bucket is gone.
+-- of those. A tail is the count of refs in its bucket's string, and at least one ref. Each bucket
+-- has a hash of tails, and the user's tag says which has theirs: it is the bucket's number, or
+-- EMPTIED once every bucket is gone.
 --
--- Buckets expire. The tail and the retention proof never do, and tell expiry from loss. A proof
--- is the floor, the position through which entries were lost, and a record for each bucket: its
--- header, then its last ref and its count, which the tail overrides for the newest.
+-- Buckets' strings expire. Tags, tails and retention proofs never do, and tell expiry from loss.
+-- A proof is the floor, the position through which entries were lost, and a record for each
+-- bucket: its header, then its last ref and its count, which the tail overrides for the newest.
 
-local REF_BYTES, TAG_BYTES, TAIL_HEAD_BYTES = 3, 4, 7
+local REF_BYTES, TAG_BYTES, COUNT_BYTES = 3, 4, 3
 local PROOF_HEAD_BYTES, RECORD_BYTES, HEADER_BYTES = 16, 27, 21
 local EMPTIED = '\255\255\255\255'
 
 local function tenant_keys(shard, tenant)
   local base = shard.base
   return {
-    tails = base .. 'tails/' .. tenant,
+    tags = base .. 'tags/' .. tenant,
+    tails = base .. 'tails/' .. tenant .. '/',
     proofs = base .. 'proofs/' .. tenant,
     entries = base .. 'e/' .. tenant .. '/',
     payloads = base .. 'p/',
@@ -55,32 +57,43 @@ local function payloads_key(bucket, ref)
   return bucket.payloads .. string.byte(ref)
 end
 
--- Whether a user's two fields agree. Returns the newest bucket's record too, if there is one.
-local function agree(tail, proof)
-  if not tail or not proof or #proof % RECORD_BYTES ~= PROOF_HEAD_BYTES then return false end
-  if #proof == PROOF_HEAD_BYTES then return tail == EMPTIED end
-  local record = sub(proof, -RECORD_BYTES)
-  return sub(record, 1, TAG_BYTES) == sub(tail, 1, TAG_BYTES) and #tail > TAIL_HEAD_BYTES
-    and (#tail - TAIL_HEAD_BYTES) % REF_BYTES == 0, record
+local function tails_key(keys, tag)
+  return keys.tails .. struct.unpack('>I4', tag)
 end
 
--- The position of the last entry, if there is one and it is known.
-local function newest_in(tail, proof)
-  local sound, record = agree(tail, proof)
-  return sound and record and position(sub(record, TAG_BYTES + 1, 9) .. sub(tail, -REF_BYTES))
+-- A user's fields. `sound` is whether they agree, and `record` is then the newest bucket's.
+local function with_tail(keys, user, tag, proof)
+  local fields = {tag = tag, proof = proof}
+  if not tag or #tag ~= TAG_BYTES then return fields end
+  local tail = redis.pcall('HGET', tails_key(keys, tag), user)
+  fields.tail = type(tail) == 'string' and tail
+  if not proof or #proof % RECORD_BYTES ~= PROOF_HEAD_BYTES then return fields end
+  if #proof == PROOF_HEAD_BYTES then
+    fields.sound = tag == EMPTIED
+  elseif fields.tail and #tail > COUNT_BYTES and #tail % REF_BYTES == 0 then
+    local record = sub(proof, -RECORD_BYTES)
+    fields.sound = sub(record, 1, TAG_BYTES) == tag
+    fields.record = fields.sound and record
+  end
+  return fields
 end
 
 local function fields_of(keys, user)
-  return call('HGET', keys.tails, user), call('HGET', keys.proofs, user)
+  return with_tail(keys, user, call('HGET', keys.tags, user), call('HGET', keys.proofs, user))
 end
 
-local function open_mailbox(keys, user, tail, proof)
+-- The position of the last entry, if there is one and it is known.
+local function newest_in(fields)
+  local record = fields.record
+  return record and position(sub(record, TAG_BYTES + 1, 9) .. sub(fields.tail, -REF_BYTES))
+end
+
+local function open_mailbox(keys, user, fields)
   local box = {keys = keys, user = user, floor = START, lost = START, buckets = {}}
-  if not tail and not proof then return box end
-  if not agree(tail, proof) then
-    fail('CORRUPT', 'a field of ' .. keys.tails .. ' or ' .. keys.proofs .. ' is missing')
-  end
-  box.exists, box.floor, box.lost = true, position(proof), position(proof, 9)
+  local tail, proof = fields.tail, fields.proof
+  if not fields.tag and not proof then return box end
+  if not fields.sound then fail('CORRUPT', "a mailbox's tag, tail or proof is missing") end
+  box.tag, box.floor, box.lost = fields.tag, position(proof), position(proof, 9)
   local now = server_ms()
   for at = PROOF_HEAD_BYTES + 1, #proof, RECORD_BYTES do
     local bucket = bucket_of(keys, sub(proof, at, at + HEADER_BYTES - 1))
@@ -88,8 +101,8 @@ local function open_mailbox(keys, user, tail, proof)
     if at + RECORD_BYTES <= #proof then
       bucket.last, bucket.stored = struct.unpack('>c3I3', proof, at + HEADER_BYTES)
     else
-      bucket.last, bucket.stored = sub(tail, -REF_BYTES), struct.unpack('>I3', tail, TAG_BYTES + 1)
-      bucket.tail = sub(tail, TAIL_HEAD_BYTES + 1)
+      bucket.last, bucket.stored = sub(tail, -REF_BYTES), struct.unpack('>I3', tail)
+      bucket.tail = sub(tail, COUNT_BYTES + 1)
     end
     bucket.count = bucket.stored + #bucket.tail / REF_BYTES
     if bucket.expires ~= 0 and bucket.expires <= now then
@@ -101,14 +114,20 @@ local function open_mailbox(keys, user, tail, proof)
   return box
 end
 
+-- The newest bucket is the one that it was opened with, unless all are gone.
 local function save_mailbox(box)
-  local parts, tail = {packed_position(box.floor), packed_position(box.lost)}, EMPTIED
+  local keys, newest = box.keys, box.buckets[#box.buckets]
+  local parts = {packed_position(box.floor), packed_position(box.lost)}
   for _, bucket in ipairs(box.buckets) do
     parts[#parts + 1] = bucket.header .. pack('>c3I3', bucket.last, bucket.stored)
-    tail = bucket.tag .. pack('>I3', bucket.stored) .. bucket.tail
   end
-  call('HSET', box.keys.proofs, box.user, table.concat(parts))
-  call('HSET', box.keys.tails, box.user, tail)
+  call('HSET', keys.proofs, box.user, table.concat(parts))
+  if newest then
+    call('HSET', tails_key(keys, box.tag), box.user, pack('>I3', newest.stored) .. newest.tail)
+  else
+    call('HDEL', tails_key(keys, box.tag), box.user)
+    call('HSET', keys.tags, box.user, EMPTIED)
+  end
 end
 
 local function is_whole(bucket)
