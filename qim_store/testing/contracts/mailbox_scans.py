@@ -2,9 +2,11 @@
 
 import pytest
 
+from qim_store._model import users
 from qim_store._model.constants import LOG_OFFSET_MAX, MAILBOX_EVENT_GROUP_MAX_BYTES
 from qim_store.contracts import MailboxEntry, MailboxPage
 from qim_store.testing.contracts._drivers import ContractSuite, Shard, delivery, seq_at
+from qim_store.testing.harness import Harness
 
 
 def _outline(page: MailboxPage) -> tuple[list[int], int, bool]:
@@ -102,3 +104,16 @@ class MailboxScanSuite(ContractSuite):
             await shard.restart()
         assert await shard.store.truncate_before(0, user, seqs[-1]) == seqs[-2]
         assert await shard.kept(user) == [LOG_OFFSET_MAX]
+
+    @pytest.mark.parametrize("lanes", [None, range(64)], ids=["fused", "stepwise"])
+    async def test_a_follower_hears_of_entries_once_they_show(
+        self, harness: Harness, shard: Shard, lanes: range | None
+    ) -> None:
+        heard: list[tuple[int, bytes] | None] = []
+        if not await shard.store.follow(shard.number, heard.append):
+            pytest.skip("this store can't be followed")
+        user = shard.user()
+        await shard.deliver(delivery(0, [user]), lanes=lanes)
+        await harness.until(lambda: heard)
+        assert heard[0] in (None, (0, users.pack(user)))
+        assert await shard.kept(user) == [0]

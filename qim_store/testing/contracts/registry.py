@@ -64,6 +64,21 @@ class RegistrySuite(ContractSuite):
                 await storage.restart()
         assert epochs == sorted(set(epochs))
 
+    async def test_many_leases_are_taken_as_each_would_be(self, storage: Storage) -> None:
+        registry = storage.stores.registry
+        own, _ = await _take(registry, b"a"), await registry.acquire("theirs", b"b", _LONG_S)
+        kept, refused, new = await registry.acquire_many(["job", "theirs", "new"], b"a", _LONG_S)
+        assert (kept, refused) == (own, None)
+        assert new == await registry.acquire("new", b"a", _LONG_S)
+
+    async def test_an_owner_attends_until_it_leaves_or_falls_silent(self, storage: Storage) -> None:
+        registry = storage.stores.registry
+        assert b"a" in await registry.attend(b"a", _LONG_S)
+        await registry.attend(b"b", _SHORT_S)
+        assert b"a" not in await registry.attend(b"a", 0)
+        while list(await registry.attend(b"c", _LONG_S)) != [b"c"]:
+            await asyncio.sleep(_SHORT_S)
+
     async def test_a_fact_changes_by_compare_and_set(self, storage: Storage) -> None:
         current = None
         for value in b"one", b"", b"\0\xff":
