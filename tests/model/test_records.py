@@ -15,6 +15,8 @@ from qim_store._model.shard_state import Progress, ShardState
 from qim_store._pipeline.retention import ProgressMark
 from qim_store.lsm._log import _LogRow, _StreamState, _Stretch
 from qim_store.lsm._unpublished import _Batch
+from qim_store.redis_lua._placement import Layout, Phase
+from qim_store.redis_lua._shard_codec import Arrival, Bucket, _StoredState, _Unfinished
 
 EVENT = records.CommitEvent(
     kind=Kind.MEMBERSHIP,
@@ -33,6 +35,8 @@ EVENT = records.CommitEvent(
 )
 EVENT_HEX = "9e 01 03 c40165 c40163 04 05 06 07 08 09 c4016d 0a c3 c40175"
 
+BUCKET = Bucket(number=2, seq_high=3, opened_ms=4, retention_ms=5, expires_ms=6)
+BUCKET_HEX = "96 01 02 03 04 05 06"
 GOLDEN = [
     (
         records.MessageRecord(
@@ -116,6 +120,29 @@ GOLDEN = [
     (_Stretch(offset=2, token=b"t"), "93 01 02 c40174"),
     (_StreamState(first=2, checkpoint=3), "93 01 02 03"),
     (_Batch(number=2, events=[EVENT]), "93 01 02 91" + EVENT_HEX),
+    (
+        Layout(
+            identity=b"i",
+            created_ms=3,
+            shards=4,
+            generation=5,
+            phase=Phase.READY,
+            instances=(6,),
+            homes=(7,),
+            earlier_instances=(8,),
+        ),
+        "99 01 c40169 03 04 05 02 9106 9107 9108",
+    ),
+    (BUCKET, BUCKET_HEX),
+    (Arrival(bucket=BUCKET, arrived_ms=7), f"93 01 {BUCKET_HEX} 07"),
+    (
+        _Unfinished(pending=((8, 9, (10,)),), arrival=Arrival(BUCKET, 7)),
+        f"93 01 91 93 08 09 910a 93 01 {BUCKET_HEX} 07",
+    ),
+    (
+        _StoredState(state=ShardState(packed_watermarks=b""), bucket=BUCKET),
+        f"93 01 9a 01 00 c400 01 c400 ff 90 00 00 00 {BUCKET_HEX}",
+    ),
 ]
 
 every_record = pytest.mark.parametrize(
@@ -144,6 +171,7 @@ def test_the_numbers_of_stored_enums() -> None:
     assert Kind.__members__ == {"MESSAGE": 0, "EDIT": 1, "RECALL": 2, "MEMBERSHIP": 3, "READ": 4}
     assert State.__members__ == {"NORMAL": 0, "RECALLED": 1, "EDITED": 2}
     assert KeyType.__members__ == {"STR": 0, "BYTES": 1, "UUID": 2}
+    assert Phase.__members__ == {"JOINING": 0, "MOVING": 1, "READY": 2}
 
 
 @every_record
