@@ -3,11 +3,13 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 from qim_store._model.errors import (
     ConfigError,
     OutcomeUnknown,
+    Overloaded,
     ReadinessFailed,
     StoreClosed,
     Unavailable,
@@ -99,7 +101,9 @@ class Instance:
             retried = True
 
     async def be_counted(self) -> None:
-        await self.subscriber.listen(handles_channel(self._settings, self._layout), lambda _: None)
+        channel = handles_channel(self._settings, self._layout)
+        with suppress(Overloaded):  # a full Redis 8 takes no subscriber, and must still be usable
+            await self.subscriber.listen(channel, lambda _: None)
 
     async def close(self) -> None:
         self._closed = True

@@ -3,7 +3,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from qim_store._model import checks, routing, users, watermarks
 from qim_store._model.constants import LANE_COUNT
-from qim_store._model.errors import OutcomeUnknown, QimError, Unavailable
+from qim_store._model.errors import OutcomeUnknown, Overloaded, QimError, Unavailable
 from qim_store._model.mailbox import check_deliveries, check_dispatch_id, lane_mask
 from qim_store._model.shard_state import ShardState
 from qim_store.contracts import (
@@ -146,7 +146,10 @@ class RedisMailboxStore(RedisStore, MailboxStore):
     async def follow(self, shard: int, listener: NewsListener) -> bool:
         own = self._shard(self._check_shard(shard))
         self._listeners.add(listener)
-        await own.instance.subscriber.listen(own.channel, self._hear)
+        try:
+            await own.instance.subscriber.listen(own.channel, self._hear)
+        except Overloaded:  # a full Redis 8 takes no subscriber
+            return False
         return True
 
     def _hear(self, message: bytes) -> None:

@@ -18,6 +18,10 @@ OUTBOX_UNIT = b"o"
 SHARD_UNITS = [b"s%d" % shard for shard in range(MAILBOX_SHARD_COUNT_MAX)]
 BUCKET_UNITS = [b"b%03d" % bucket for bucket in range(COMMIT_BUCKET_COUNT)]
 
+# 64 shards are too few to even out by chance. With this salt, each of up to eight instances is
+# within a quarter of its fair share.
+_WEIGHT = b"%s@%d#991"
+
 # More than one conversation, log or instance averages in a millisecond.
 _FLOOR_PER_MS = 64
 _FLOOR_LEAST_STEP = 1 << 20
@@ -66,4 +70,4 @@ def homes(shards: int, instances: Sequence[int]) -> tuple[int, ...]:
 
 
 def _winner(unit: bytes, instances: Sequence[int]) -> int:
-    return max(instances, key=lambda instance: blake3(b"%s@%d" % (unit, instance)).digest(8))
+    return max(instances, key=lambda instance: blake3(_WEIGHT % (unit, instance)).digest(8))

@@ -3,10 +3,10 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from qim_store._model.cursors import SECRET_FACT
-from qim_store._model.errors import ReadinessFailed, StoreLocked
+from qim_store._model.errors import Overloaded, ReadinessFailed, StoreLocked
 from qim_store.contracts import BackendOptions, StoreUrl
 from qim_store.redis_lua import _enrolment, _preflight, _settings
 from qim_store.redis_lua._backend import open_backend
@@ -80,9 +80,12 @@ async def be_alone(
     for server in servers:
         subscriber = Subscriber(settings, server.address)
         cleanup.push_async_callback(subscriber.close)
-        await subscriber.listen(channel, lambda _: None)
+        own = 0
+        with suppress(Overloaded):  # a full Redis 8 takes no subscriber
+            await subscriber.listen(channel, lambda _: None)
+            own = 1
         for _ in range(_LOOKS):  # the server may not have seen a handle's close yet
-            if not (others := (await server.command("PUBSUB", "NUMSUB", channel))[1] - 1):
+            if not (others := (await server.command("PUBSUB", "NUMSUB", channel))[1] - own):
                 break
             await asyncio.sleep(_LOOK_AGAIN_S)
         else:

@@ -71,6 +71,12 @@ def test_a_new_instance_takes_its_share_and_nothing_else_moves():
         assert 0.6 < len(moved) / len(before) * (size + 1) < 1.4
 
 
+def test_the_default_shards_are_spread_evenly():
+    for size in range(2, 9):
+        homes = _placement.homes(64, range(1, size + 1))[-64:]
+        assert all(0.75 <= homes.count(n) * size / 64 <= 1.25 for n in range(1, size + 1))
+
+
 @in_a_loop
 async def test_going_from_four_to_five_moves_about_a_fifth(start, capsys):
     five = [start() for _ in range(5)]

@@ -241,6 +241,8 @@ async def test_a_full_server_refuses_writes_whole_and_still_reads(server):
         with pytest.raises(qim_store.Overloaded, match="maxmemory"):
             await im.send(1, CHAT, "b")
         assert texts(await im.sync(2)) == ["a"]
+        async with qim_store.open(url_of([server]), workers=False) as newcomer:
+            assert texts(await newcomer.sync(2, wait=1)) == ["a"]
         server.command("CONFIG", "SET", "maxmemory", 0)
         await delivered(im, "c")
         assert texts(await im.sync(2)) == ["a", "c"]
