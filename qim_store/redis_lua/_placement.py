@@ -20,7 +20,7 @@ BUCKET_UNITS = [b"b%03d" % bucket for bucket in range(COMMIT_BUCKET_COUNT)]
 
 # 64 shards are too few to even out by chance. With this salt, each of up to eight instances is
 # within a quarter of its fair share.
-_WEIGHT = b"%s@%d#991"
+_WEIGHT = b"%s@%d#20590"
 
 # More than one conversation, log or instance averages in a millisecond.
 _FLOOR_PER_MS = 64

@@ -90,7 +90,7 @@ async def test_going_from_four_to_five_moves_about_a_fifth(start, capsys):
     print(f"{len(moved) / len(before):.1%} of the keys moved, and {share:.1%} of the bytes")
     assert {key: held[2] for key, held in after.items()} == {k: h[2] for k, h in before.items()}
     assert {after[key][0] for key in moved} == {five[4]}
-    assert 0.13 < share < 0.27
+    assert 0.16 < share < 0.24
     assert f"Moved {len(moved):,} of {len(before):,} keys" in output.out
     assert "Moving keys" in output.err
     with pytest.raises(ConfigError, match="5 instances"):
