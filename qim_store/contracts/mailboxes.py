@@ -123,9 +123,7 @@ class MailboxStore(Store, ABC):
         After an error, the first of them may have been applied; pass them all again.
         `lanes` limits the work to some lanes. An override must end in the same state as this.
         """
-        shard = self._check_fence(fence)
-        check_deliveries(deliveries)
-        self._check_recipients(shard, deliveries)
+        self._check_apply(fence, deliveries)
         return await apply_stepwise(self, fence, deliveries, lanes, patience)
 
     async def follow(self, shard: int, listener: NewsListener) -> bool:
@@ -144,6 +142,12 @@ class MailboxStore(Store, ABC):
         if not isinstance(fence, Fence):
             raise checks.wrong_type("fence", "the result of claim_shard()", fence)
         return self._check_shard(fence.shard)
+
+    def _check_apply(self, fence: Fence, deliveries: Sequence[Delivery]) -> int:
+        shard = self._check_fence(fence)
+        check_deliveries(deliveries)
+        self._check_recipients(shard, deliveries)
+        return shard
 
     def _check_recipients(self, shard: int, deliveries: Sequence[Delivery]) -> None:
         for delivery in deliveries:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from qim_store._model import checks, routing, users, watermarks
 from qim_store._model.constants import LANE_COUNT
 from qim_store._model.errors import OutcomeUnknown, Overloaded, QimError, Unavailable
-from qim_store._model.mailbox import check_deliveries, check_dispatch_id, lane_mask
+from qim_store._model.mailbox import check_dispatch_id, lane_mask
 from qim_store._model.shard_state import ShardState
 from qim_store.contracts import (
     AppendMailboxBatch,
@@ -74,9 +74,7 @@ class RedisMailboxStore(RedisStore, MailboxStore):
         lanes: Sequence[int] | None = None,
         patience: float | None = None,
     ) -> ApplyResult:
-        shard = self._check_fence(fence)
-        check_deliveries(deliveries)
-        self._check_recipients(shard, deliveries)
+        shard = self._check_apply(fence, deliveries)
         if patience is not None:
             checks.seconds("patience", patience)
         lane_mask(lanes)

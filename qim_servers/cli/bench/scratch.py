@@ -74,10 +74,10 @@ def _lsm(url: StoreUrl) -> Iterator[Scratch]:
 
 @contextmanager
 def _redis(url: StoreUrl) -> Iterator[Scratch]:
-    from qim_store.redis_lua import _tools  # only now, as it needs an extra
+    from qim_store.redis_lua import _settings, _tools  # only now, as it needs an extra
 
     # Under the URL's own prefix, which may be all that its user is allowed to write.
-    prefix = f"{url.options.get('prefix', 'qim')}-bench-{secrets.token_hex(8)}"
+    prefix = f"{url.options.get('prefix', _settings.DEFAULT_PREFIX)}-bench-{secrets.token_hex(8)}"
     own = StoreUrl(url.scheme, url.location, {**url.options, "prefix": prefix})
     asyncio.run(_tools.memory_used(own))  # fails now if the servers won't do, and not again below
     try:
