@@ -15,6 +15,7 @@ FUZZED := $(patsubst native/%.c,build/fuzz/objects/%.o,$(wildcard native/*.c))
 FUZZ_NEEDS := $(patsubst %,build/fuzz/%/fuzzer,$(filter kernels runs operations,$(TARGET))) \
 	$(if $(filter python,$(TARGET)),.venv/atheris)
 
+.PHONY: services services-stop
 .PHONY: build demo test lint test-install torture chaos scale sanitize fuzz need-clang need-redis clean
 .SECONDARY: $(FUZZED) $(patsubst fuzz/%.c,build/fuzz/harness/%.o,$(wildcard fuzz/*.c))
 
@@ -32,8 +33,15 @@ $(CORE): .venv/installed $(wildcard native/*.c native/*.h) native/ffi_build.py
 demo: build
 	$(BIN)/qim demo
 
-test: build need-redis
+test: build need-redis $(if $(and $(QIM_TEST_REDIS_URL),$(QIM_TEST_SCYLLA_URL),$(QIM_TEST_KAFKA_URL)),,services)
 	$(BIN)/pytest -q -n 2
+
+# SERVICES=--tuned starts them for benchmarks.
+services: build need-redis
+	$(BIN)/python -m tests.services start $(SERVICES)
+
+services-stop: .venv/installed
+	$(BIN)/python -m tests.services stop
 
 lint: build
 	$(BIN)/ruff check .

@@ -27,6 +27,8 @@ _BUILT_IN = {
     "lsm": "qim_store.lsm:open_backend",
     "redis": "qim_store.redis_lua:open_backend",
     "rediss": "qim_store.redis_lua:open_backend",
+    "scylla": "qim_store.scylla:open_backend",
+    "kafka": "qim_store.kafka:open_backend",
 }
 
 S = TypeVar("S", bound=Store)

@@ -1,8 +1,9 @@
 """Store URLs: `scheme://location?option=value`."""
 
+import ipaddress
 import re
 from collections.abc import Collection, Mapping
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, unquote
 
 from msgspec import Struct
 
@@ -12,6 +13,36 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^?]*)(?:\?(.*))?", re.DOTALL)
 _UNENCODABLE = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the rest stand for bytes of a name
 _SIZE = re.compile(r"([0-9]{1,15})(|KiB|MiB|GiB)")
 _UNITS = {"": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
+_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_.-]{1,253}))(?::([0-9]{1,5}))?")
+
+
+class Address(Struct, frozen=True):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+
+class Servers(Struct, frozen=True):
+    """A location of the form `[USER:PASSWORD@]HOST[:PORT][,HOST[:PORT]...][/PATH]`."""
+
+    addresses: tuple[Address, ...]
+    path: str
+    username: str | None
+    password: str | None  # bytes that are not UTF-8 stand as surrogates
+
+    def __repr__(self) -> str:
+        return f"Servers({', '.join(map(str, self.addresses))})"  # never the password
+
+    def are_local(self) -> bool:
+        return all(address.is_loopback() for address in self.addresses)
 
 
 class StoreUrl(Struct, frozen=True):
@@ -65,6 +96,29 @@ class StoreUrl(Struct, frozen=True):
                 f"follow it), not {self._shown(self.options[name])!r}"
             )
         return value
+
+    def choice(self, name: str, choices: Collection[str]) -> str | None:
+        value = self.options.get(name)
+        if value is not None and value not in choices:
+            raise ConfigError(f"{name} must be {' or '.join(choices)}")
+        return value
+
+    def servers(self, default_port: int, path_pattern: str, form: str) -> Servers:
+        """`form` is what an error shows the URL should be."""
+        credentials, _, place = self.location.rpartition("@")
+        username, _, password = credentials.partition(":")
+        hosts, _, path = place.partition("/")
+        matches = [_ADDRESS.fullmatch(host) for host in hosts.split(",")]
+        found = tuple(Address(m[1] or m[2], int(m[3] or default_port)) for m in matches if m)
+        if (
+            len(found) < len(matches)
+            or not all(0 < address.port < 65_536 for address in found)
+            or not re.fullmatch(path_pattern, path)
+        ):
+            # The text is not quoted: a mistyped password could be any part of it.
+            raise ConfigError(f"{form}; percent-encode a password's special characters")
+        password = unquote(password, errors="surrogateescape")
+        return Servers(found, path, unquote(username) or None, password or None)
 
     def _shown(self, text: str) -> str:
         # An unescaped "?" in a password puts the rest of it, and its "@", among the options.

@@ -64,6 +64,10 @@ class Backend(ABC):
     async def close(self) -> None:
         """Release everything. Closing twice does nothing."""
 
+    def difference_from(self, identity: bytes) -> str:
+        """For an error message: why this is not the store that had that identity."""
+        return "it is another store, or has been wiped"
+
     async def tidy(self) -> None:  # noqa: B027
         """Do a bounded part of any upkeep. One of the store's handles calls it every second."""
 

@@ -39,6 +39,8 @@ class CommitLog(Store, ABC):
     A consumer calls `hand_over` before another backend stores anything that it read.
     """
 
+    replay_window_ms = 0  # how long to keep consumed records, for a store that must replay them
+
     @abstractmethod
     async def append(self, records: Mapping[int, Sequence[bytes]]) -> None:
         """Add records to streams, in order. After a failure, a prefix of each may be there."""

@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 
 from qim_store._model.errors import OutcomeUnknown, Unavailable
 from qim_store._model.results import Durability
+from qim_store._model.urls import Address
 from qim_store.redis_lua._enrolment import Member
 from qim_store.redis_lua._instance import Instance, Witness
 from qim_store.redis_lua._link import Argument
 from qim_store.redis_lua._placement import Layout
 from qim_store.redis_lua._scripts import Script
 from qim_store.redis_lua._server import Server
-from qim_store.redis_lua._settings import Address, Settings
+from qim_store.redis_lua._settings import Settings
 from qim_store.redis_lua._subscriber import channel_root
 
 T = TypeVar("T")

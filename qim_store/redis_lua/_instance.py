@@ -16,13 +16,14 @@ from qim_store._model.errors import (
 )
 from qim_store._model.records import encode
 from qim_store._model.results import Durability, weakest
+from qim_store._model.urls import Address
 from qim_store.contracts import check_unbroken
 from qim_store.redis_lua._enrolment import COUNT_BYTES, Member
 from qim_store.redis_lua._link import Argument
 from qim_store.redis_lua._placement import Layout
 from qim_store.redis_lua._scripts import Script, StoreChanged, script
 from qim_store.redis_lua._server import Server
-from qim_store.redis_lua._settings import Address, Settings
+from qim_store.redis_lua._settings import Settings
 from qim_store.redis_lua._subscriber import Subscriber, handles_channel
 
 _ADMIT = script("admit")

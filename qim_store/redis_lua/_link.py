@@ -19,7 +19,8 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from qim_store._model.errors import ConfigError, Overloaded, Unavailable
-from qim_store.redis_lua._settings import Address, Settings
+from qim_store._model.urls import Address
+from qim_store.redis_lua._settings import Settings
 
 _WAITING_MAX = 200_000
 _TICKS = 4  # in a timeout. Counting them keeps a pause of this process from passing for one.

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from qim_store._model.errors import ConfigError
 from qim_store._model.results import Durability
-from qim_store.redis_lua._settings import FSYNC_POLICIES, Address, Settings
+from qim_store._model.urls import Address
+from qim_store.redis_lua._settings import FSYNC_POLICIES, Settings
 
 CONFIG_NAMES = ("appendfsync", "no-appendfsync-on-rewrite", "aof-load-truncated")
 

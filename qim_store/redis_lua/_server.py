@@ -6,10 +6,11 @@ from typing import Any
 
 from qim_store._model.errors import OutcomeUnknown, Unavailable
 from qim_store._model.results import Durability
+from qim_store._model.urls import Address
 from qim_store.redis_lua import _preflight
 from qim_store.redis_lua._link import Argument, Link, NoReply, Refused
 from qim_store.redis_lua._scripts import Script, failure
-from qim_store.redis_lua._settings import Address, Settings
+from qim_store.redis_lua._settings import Settings
 
 
 class Server:

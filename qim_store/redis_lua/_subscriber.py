@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import Callable
 
 from qim_store._model.errors import ConfigError, StoreClosed, Unavailable
+from qim_store._model.urls import Address
 from qim_store.redis_lua._link import Link, NoReply, Refused
 from qim_store.redis_lua._placement import Layout
 from qim_store.redis_lua._scripts import failure
-from qim_store.redis_lua._settings import Address, Settings
+from qim_store.redis_lua._settings import Settings
 
 Callback = Callable[[bytes], None]
 

@@ -44,9 +44,9 @@ class Server:
             settings = {"bind": "127.0.0.1", "port": self.port, "dir": self.directory}
             settings |= {"logfile": "log", **self.settings}
             flags = [x for k, v in settings.items() for x in (f"--{k.replace('_', '-')}", str(v))]
-            self.process = subprocess.Popen(
-                [self.program, *flags, *self.arguments], process_group=0
-            )
+            command = [self.program, *flags, *self.arguments]
+            with (self.directory / "log").open("a") as log:  # or it would hold its parent's pipes
+                self.process = subprocess.Popen(command, stdout=log, stderr=log, process_group=0)
             if self._is_ready():
                 return self
             time.sleep(0.1)

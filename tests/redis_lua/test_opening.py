@@ -8,9 +8,9 @@ import pytest
 
 import qim_store
 from qim_store import ConfigError, Durability, Unavailable, direct
+from qim_store._model.urls import Address
 from qim_store.contracts import StoreUrl
 from qim_store.redis_lua import _enrolment, _preflight, _settings
-from qim_store.redis_lua._settings import Address
 from tests.lsm.support import in_a_loop
 from tests.redis_lua.servers import free_port, url_of
 from tests.redis_lua.support import again, texts
