@@ -1,0 +1,123 @@
+"""Requests about topics and offsets. The driver answers them on a thread of its own."""
+
+import asyncio
+import concurrent.futures
+import copy
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
+from time import monotonic
+from typing import Any, TypeVar
+
+from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka.admin import AdminClient
+
+from qim_store._model.errors import QimError
+from qim_store.kafka._driver import Driver, closed, is_refusal
+from qim_store.kafka._threads import ClientThread
+
+K = TypeVar("K")
+
+_TICK_S = 0.1
+_FIRST_RETRY_S, _RETRY_MAX_S = 0.005, 0.25
+_FINISH_AT_CLOSE_S = 0.5
+
+
+class Admin(ClientThread):
+    def __init__(self, driver: Driver) -> None:
+        super().__init__("admin")
+        self._driver = driver
+        self._client: AdminClient | None = None
+        self._made: Future[QimError | None] = Future()
+        self._pending: set[Future[Any]] = set()
+        self._trouble: tuple[float, KafkaError] | None = None  # the last failed connection
+
+    async def ask(
+        self,
+        doing: str,
+        request: Callable[[AdminClient, float], Mapping[K, Future[Any]]],
+        expected: Collection[int] = (),
+    ) -> dict[K, Any]:
+        """Repeat a request, which is given the seconds left, until each part of it is answered.
+
+        A part that fails with an `expected` code is answered with None.
+        """
+        began, pause_s = monotonic(), _FIRST_RETRY_S
+        deadline = began + self._driver.settings.timeout_s
+        while True:
+            try:
+                return await self._attempt(request, expected, began, deadline)
+            except KafkaException as failure:
+                error = failure.args[0]
+            if self._stopping:
+                raise closed()
+            if is_refusal(error) or monotonic() + 2 * pause_s >= deadline:
+                raise self._driver.failure(doing, self._trouble_since(began) or error)
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, _RETRY_MAX_S)
+
+    async def _attempt(
+        self,
+        request: Callable[[AdminClient, float], Mapping[K, Future[Any]]],
+        expected: Collection[int],
+        began: float,
+        deadline: float,
+    ) -> dict[K, Any]:
+        if not self._made.done():
+            self._wake()
+            await self._wait(self._made, began, deadline)
+        if (refusal := self._made.result()) is not None:
+            raise copy.copy(refusal)
+        if self._stopping or self._client is None:
+            raise closed()
+        parts = request(self._client, max(deadline - monotonic(), _TICK_S))
+        for part in parts.values():
+            self._pending.add(part)
+            part.add_done_callback(self._pending.discard)
+        answers = {}
+        for key, part in parts.items():
+            if not part.done():
+                await self._wait(part, began, deadline)
+            try:
+                answers[key] = part.result()
+            except KafkaException as failure:
+                if failure.args[0].code() not in expected:
+                    raise
+                answers[key] = None
+        return answers
+
+    async def _wait(self, future: Future[Any], began: float, deadline: float) -> None:
+        done = asyncio.get_running_loop().create_future()
+        future.add_done_callback(lambda _: self._post(done.set_result, None))
+        while True:
+            await asyncio.wait([done], timeout=_TICK_S)
+            if future.done():
+                return
+            if self._stopping:
+                raise closed()
+            if (trouble := self._trouble_since(began)) is not None and is_refusal(trouble):
+                raise KafkaException(trouble)
+            if monotonic() > deadline + _TICK_S:
+                raise KafkaException(KafkaError(KafkaError._TIMED_OUT))
+
+    def _trouble_since(self, began: float) -> KafkaError | None:
+        trouble = self._trouble
+        return trouble[1] if trouble is not None and trouble[0] >= began else None
+
+    def _note(self, error: KafkaError) -> None:
+        if error.code() != KafkaError._ALL_BROKERS_DOWN:  # which follows, and hides, the cause
+            self._trouble = monotonic(), error
+
+    def _run(self) -> None:
+        try:
+            self._client = self._driver.client(AdminClient, {"error_cb": self._note})
+        except QimError as refusal:
+            self._made.set_result(refusal)
+            return
+        self._made.set_result(None)
+        with self._client:
+            while self._wanted():
+                self._client.poll(0)  # for the log and `_note`
+                self._work.wait(_TICK_S)
+                self._work.clear()
+            concurrent.futures.wait(self._pending.copy(), _FINISH_AT_CLOSE_S)
+        self._client = None

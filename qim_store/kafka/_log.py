@@ -1,0 +1,102 @@
+"""The CommitLog on Kafka.
+
+Only a new leader can write over an offset, so a stretch is one leader epoch's records. A record
+is handed out only once the state topic has a stretch that covers it. Every offset that a cursor
+can name was handed out, and so keeps its token when the record is gone.
+"""
+
+import os
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+
+from qim_store._model.cursors import STRETCH_TOKEN_BYTES
+from qim_store._model.errors import InvalidArgument, OutcomeUnknown, Unavailable
+from qim_store.contracts import OUTBOX, Backend, CommitLog, LogBounds, LogSlice
+from qim_store.kafka._facts import Facts, Stretch
+from qim_store.kafka._session import Session
+from qim_store.kafka._streams import Trimmed, runs
+
+_NEVER_READ = b"\xff" * STRETCH_TOKEN_BYTES  # for what was trimmed before any stretch began
+_PROBE_RECORDS = 4_096
+
+
+class KafkaLog(CommitLog):
+    def __init__(self, backend: Backend, session: Callable[[], Awaitable[Session]]) -> None:
+        super().__init__(backend)
+        self._session = session
+
+    async def append(self, records: Mapping[int, Sequence[bytes]]) -> None:
+        session = await self._session_for(records)
+        await session.streams.append(records)
+
+    async def read(self, stream: int, offset: int, limit: int) -> LogSlice:
+        session = await self._session_for([stream])
+        records = await session.streams.read(stream, offset, limit)
+        new = [
+            Stretch(stream, leader_epoch, start, os.urandom(STRETCH_TOKEN_BYTES))
+            for leader_epoch, start, _ in runs(records)
+            if (known := session.state.ledger.stretch_of(stream, leader_epoch)) is None
+            or start < known.start
+        ]
+        if new:
+            try:
+                end = await session.state.write(Facts(stretches=new))
+            except OutcomeUnknown as error:  # to its caller, a read writes nothing
+                raise Unavailable(str(error)) from error
+            await session.state.catch_up(end)
+        return LogSlice([record[0] for record in records], [record[2] for record in records])
+
+    async def bounds(self, stream: int) -> LogBounds:
+        session = await self._session_for([stream])
+        extent = (await session.look([stream]))[stream]
+        checkpoint = session.state.ledger.checkpoints.get(stream, 0)
+        return LogBounds(extent.first, extent.end, checkpoint)
+
+    async def save_checkpoint(self, stream: int, offset: int) -> None:
+        session = await self._session_for([stream])
+        seen = session.streams.seen[stream]
+        if offset > seen.end:
+            await session.streams.extents([stream])
+        if offset > seen.end:  # every handle would take it for proof of a loss
+            raise InvalidArgument(f"checkpoint {offset} is beyond its stream's end, {seen.end}")
+        if offset > session.state.ledger.checkpoints.get(stream, 0):
+            await session.state.write(Facts(checkpoints={stream: offset}))
+
+    async def trim(self, stream: int, before: int) -> None:
+        session = await self._session_for([stream])
+        await session.streams.trim(stream, before)
+
+    async def stretch_token(self, stream: int, offset: int) -> bytes | None:
+        session = await self._session_for([stream])
+        if (token := _remembered(session, stream, offset)) is not None:
+            return token
+        if offset >= (await session.look([stream]))[stream].end:
+            return None
+        while (token := _remembered(session, stream, offset)) is None:
+            try:  # the leader has changed, and only the record can tell who wrote it
+                await self.read(stream, offset, _PROBE_RECORDS)
+            except Trimmed:
+                await session.look([stream])
+            else:
+                return _token(session.state.ledger.stretch_at(stream, offset))
+        return token
+
+    async def _session_for(self, streams: Iterable[int]) -> Session:
+        session = await self._session()
+        for stream in streams:
+            if not OUTBOX <= stream < self.backend.shards:
+                raise InvalidArgument(f"a log of {self.backend.shards} shards has no {stream}")
+        return session
+
+
+def _remembered(session: Session, stream: int, offset: int) -> bytes | None:
+    """Unless a later leader, whose stretch is not known here, may have written the record."""
+    stretch = session.state.ledger.stretch_at(stream, offset)
+    ends = session.streams.seen[stream].ends
+    sure_below = max(
+        session.trimmed.get(stream, 0), ends.get(stretch.leader_epoch, 0) if stretch else 0
+    )
+    return _token(stretch) if offset < sure_below else None
+
+
+def _token(stretch: Stretch | None) -> bytes:
+    return _NEVER_READ if stretch is None else stretch.token

@@ -1,0 +1,94 @@
+"""`kafka://[USER:PASSWORD@]HOST[:PORT][,HOST[:PORT]...]/PREFIX?OPTIONS`, taken apart."""
+
+import re
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from qim_store._model.constants import DAY_MS, RETENTION_MAX_DAYS, SECOND_MS
+from qim_store._model.errors import ConfigError
+from qim_store._model.urls import Address, Servers
+from qim_store.contracts import StoreUrl
+from qim_store.kafka._names import Names
+
+UNSAFE_DEV_VARIABLE = "QIM_KAFKA_ALLOW_UNSAFE_DEV"
+
+_OPTIONS = ("accept_loss", "create", "replay_window", "timeout", "unsafe_dev")
+_DRIVER_OPTIONS = ("broker.address.family", "client.id", "security.protocol")
+_DRIVER_FAMILIES = re.compile(r"(ssl|sasl)\.[a-z0-9_.]{1,80}")
+_SECRET = re.compile(r"password|secret|passphrase|key\.pem|oauthbearer\.config")
+# No ".", which Kafka takes for "_" when it compares names.
+_PREFIX = r"[A-Za-z0-9_-]{1,200}"
+_FORM = (
+    "a Kafka URL is kafka://[USER:PASSWORD@]HOST[:PORT][,HOST[:PORT]...]/PREFIX, with a PREFIX "
+    "of up to 200 ASCII letters, digits, _ or -"
+)
+_DAY_S = DAY_MS // SECOND_MS
+
+
+class Settings(Struct, frozen=True):
+    addresses: tuple[Address, ...]
+    names: Names
+    driver: Mapping[str, str]  # passed to librdkafka as they are
+    timeout_s: int
+    replay_window_ms: int
+    may_create: bool
+    unsafe_dev: bool
+    accept_loss: int  # 0: none
+
+    def __repr__(self) -> str:
+        return f"Settings({self.hosts})"  # never a password
+
+    @property
+    def hosts(self) -> str:
+        return ",".join(map(str, self.addresses))
+
+    def redact(self, text: str) -> str:
+        """For whatever the driver says: it quotes the settings that it dislikes."""
+        secrets = [value for name, value in self.driver.items() if value and _SECRET.search(name)]
+        for secret in sorted(secrets, key=len, reverse=True):
+            text = text.replace(secret, "***")
+        return text
+
+
+def parse(url: StoreUrl, environment: Mapping[str, str]) -> Settings:
+    servers = url.servers(9092, _PREFIX, _FORM)
+    passed = [name for name in url.options if _DRIVER_FAMILIES.fullmatch(name)]
+    own = {name: value for name, value in url.options.items() if name not in passed}
+    StoreUrl(url.scheme, url.location, own).allow_only(
+        (*_OPTIONS, *_DRIVER_OPTIONS, "ssl.*", "sasl.*")
+    )
+    driver = {name: value for name, value in url.options.items() if name not in _OPTIONS}
+    driver |= _credentials(servers, driver)
+    if not all(re.fullmatch("[^\0\ud800-\udfff]*", value) for value in driver.values()):
+        raise ConfigError("a Kafka URL's password and options must be UTF-8, without NUL")
+    create = url.choice("create", ("1", "0"))
+    return Settings(
+        servers.addresses,
+        Names(servers.path),
+        driver,
+        url.number("timeout", 10, 1, 300),
+        url.number("replay_window", 7 * _DAY_S, 0, RETENTION_MAX_DAYS * _DAY_S) * SECOND_MS,
+        servers.are_local() if create is None else create == "1",
+        (url.choice("unsafe_dev", ("1", "0")) or environment.get(UNSAFE_DEV_VARIABLE)) == "1",
+        url.number("accept_loss", 0, 1, 1 << 31),
+    )
+
+
+def _credentials(servers: Servers, driver: Mapping[str, str]) -> dict[str, str]:
+    if servers.username is None and servers.password is None:
+        return {}
+    if not (servers.username and servers.password) or driver.keys() & {
+        "sasl.username",
+        "sasl.password",
+    }:
+        raise ConfigError("give both USER and PASSWORD, before the hosts or as sasl.* options")
+    # The driver would ignore them, and connect as nobody.
+    if not driver.get("security.protocol", "").lower().startswith("sasl_") or not (
+        driver.keys() & {"sasl.mechanism", "sasl.mechanisms"}
+    ):
+        raise ConfigError(
+            "a user and password need security.protocol=sasl_ssl (or sasl_plaintext), and a "
+            "sasl.mechanism such as SCRAM-SHA-512 or PLAIN"
+        )
+    return {"sasl.username": servers.username, "sasl.password": servers.password}

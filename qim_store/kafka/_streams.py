@@ -1,0 +1,203 @@
+"""Writes, reads and trims partitions, and holds each answer against what was seen before.
+
+An offset that was once there is there for good. An answer that says otherwise means a recreated
+topic, or a log that has lost its tail and would give the same offsets to other records.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from confluent_kafka import KafkaError, KafkaException, TopicPartition
+
+from qim_store._model.errors import (
+    CorruptEntry,
+    OutcomeUnknown,
+    QimError,
+    ReadinessFailed,
+    Unavailable,
+)
+from qim_store.kafka import _facts
+from qim_store.kafka._admin import Admin
+from qim_store.kafka._driver import Driver, logger
+from qim_store.kafka._facts import Facts, Loss
+from qim_store.kafka._feeds import Feeds
+from qim_store.kafka._fetcher import Fetched
+from qim_store.kafka._health import Health, lost
+from qim_store.kafka._identity import Identity
+from qim_store.kafka._names import STATE
+from qim_store.kafka._offsets import NO_EPOCH, Extent, Offsets
+from qim_store.kafka._writer import Writer, Written
+
+_READ_ATTEMPTS = 3
+_DAMAGE = (KafkaError._BAD_MSG, KafkaError._BAD_COMPRESSION, KafkaError.INVALID_MSG)
+
+
+class Trimmed(ReadinessFailed):
+    """A read began below the stream's first offset."""
+
+
+class Seen:
+    """The most that this handle has seen of a stream."""
+
+    def __init__(self) -> None:
+        self.first = 0
+        self.end = 0
+        self.leader_epoch = NO_EPOCH
+        self.ends: dict[int, int] = {}  # by leader epoch: no later leader's record is below it
+
+    def reach(self, end: int, leader_epoch: int) -> None:
+        self.end = max(self.end, end)
+        self.leader_epoch = max(self.leader_epoch, leader_epoch)
+        self.ends[leader_epoch] = max(self.ends.get(leader_epoch, 0), end)
+
+
+class Streams:
+    def __init__(self, driver: Driver, admin: Admin, identity: Identity) -> None:
+        self._driver = driver
+        self._names = driver.settings.names
+        self._admin = admin
+        self._offsets = Offsets(admin, self._names)
+        self._writer = Writer(driver)
+        self._unrecorded: Loss | None = None
+        self.feeds = Feeds(driver, identity.shards)
+        self.health = Health(admin, self._names, identity, self.feeds.wake)
+        self.seen: defaultdict[int, Seen] = defaultdict(Seen)
+        self.accepted = 0  # the number of the last loss that an operator accepted
+
+    async def append(self, records: Mapping[int, Sequence[bytes]]) -> Written:
+        self.health.check()
+        ends = {stream: self.seen[stream].end for stream in records}
+        written = await self._writer.append(records)
+        try:
+            for stream, (first, last) in written.items():
+                if first < ends[stream]:
+                    await self.lose(stream, f"reached offset {ends[stream]}, then reused {first}")
+                self.seen[stream].end = max(self.seen[stream].end, last + 1)
+        except QimError as error:
+            raise OutcomeUnknown(f"an append was written, but {error}") from error
+        return written
+
+    async def read(self, stream: int, offset: int, limit: int) -> list[Fetched]:
+        seen = self.seen[stream]
+        if not seen.first <= offset <= seen.end:
+            await self._check_bounds(stream, offset)
+        for _ in range(_READ_ATTEMPTS):
+            try:
+                records = await self.feeds.read(stream, offset, limit, self.health.check)
+            except KafkaException as failure:
+                error = failure.args[0]
+            else:
+                await self._check_epochs(stream, records)
+                return records
+            # The driver reports both under one code, and tells them apart only in words.
+            if error.code() == KafkaError._LOG_TRUNCATION or "truncation detected" in error.str():
+                await self.lose(stream, f"was cut back to below offset {offset}")
+            await self.health.check_topics()
+            await self._check_bounds(stream, offset)
+        where = f"{self._names.describe(stream)} from offset {offset}"
+        if error.code() in _DAMAGE:
+            raise CorruptEntry(f"{where} is damaged: {self._driver.reason(error)}")
+        raise self._driver.failure(f"serve {where}", error)
+
+    async def extents(self, streams: Collection[int]) -> dict[int, Extent]:
+        """At least as fresh as this call."""
+        self.health.check()
+        before = {s: (self.seen[s].end, self.seen[s].leader_epoch) for s in streams}
+        found = await self._offsets.ask(streams)
+        for stream, (end, leader_epoch) in before.items():
+            if _is_behind(found[stream], end, leader_epoch):
+                found[stream] = await self._ask_again(stream, found[stream], end, leader_epoch)
+            seen, extent = self.seen[stream], found[stream]
+            seen.first = max(seen.first, extent.first)
+            seen.reach(extent.end, extent.leader_epoch)
+        return found
+
+    async def trim(self, stream: int, before: int) -> None:
+        self.health.check()
+        seen = self.seen[stream]
+        if before > seen.end:
+            await self.extents([stream])
+        if (before := min(before, seen.end)) > seen.first:
+            cut = [TopicPartition(*self._names.place(stream), before)]
+            try:
+                await self._admin.ask(
+                    f"trim {self._names.describe(stream)}",
+                    lambda client, left_s: client.delete_records(
+                        cut, request_timeout=left_s, operation_timeout=left_s
+                    ),
+                )
+            except Unavailable as error:
+                raise OutcomeUnknown(str(error)) from error
+            seen.first = max(seen.first, before)
+
+    async def lose(self, stream: int, what: str) -> NoReturn:
+        with suppress(Unavailable):  # evidence of a loss is not thrown away for an outage
+            await self.health.check_topics()
+        self.health.check()  # a recreated topic looks the same, and is another cause
+        loss = self._unrecorded = Loss(self.accepted + 1, f"{self._names.describe(stream)} {what}")
+        logger.error("%s", lost(loss))
+        self.health.latch(loss)
+        await self.record_loss()
+        raise lost(loss)
+
+    async def record_loss(self) -> None:
+        """Other handles could not tell, once the stream has grown back."""
+        if self._unrecorded is not None:
+            with suppress(QimError):  # the next check tries again
+                await self._writer.append({STATE: [_facts.encode(Facts(loss=self._unrecorded))]})
+                self._unrecorded = None
+
+    def stop(self) -> None:
+        self.health.closed = True
+        for part in self.feeds, self._writer, self._admin:
+            part.stop()
+
+    async def join(self) -> None:
+        for part in self.feeds, self._writer, self._admin, self._offsets:
+            await part.join()
+
+    async def _check_bounds(self, stream: int, offset: int) -> None:
+        extent = (await self.extents([stream]))[stream]
+        held = f"{self._names.describe(stream)} holds {extent.first} to {extent.end}"
+        if offset < extent.first:
+            raise Trimmed(
+                f"a consumer is at offset {offset}, but {held}: it was trimmed past that "
+                "consumer. Restore the consumer's store from a later backup."
+            )
+        if offset > extent.end:
+            raise ReadinessFailed(
+                f"a consumer is at offset {offset}, but {held}; the log was wiped or restored "
+                "alone. Restore them together."
+            )
+
+    async def _check_epochs(self, stream: int, records: Sequence[Fetched]) -> None:
+        seen = self.seen[stream]
+        for leader_epoch, start, end in runs(records):
+            if any(NO_EPOCH < old < leader_epoch and start < at for old, at in seen.ends.items()):
+                await self.lose(stream, f"has a new record at offset {start}, which was in use")
+            seen.reach(end, leader_epoch)
+
+    async def _ask_again(self, stream: int, odd: Extent, end: int, leader_epoch: int) -> Extent:
+        """A deposed leader that doesn't know it yet is behind too, with nothing lost."""
+        await self.health.check_topics()
+        again = (await self._offsets.ask([stream]))[stream]
+        if _is_behind(again, end, leader_epoch) or again.leader_epoch <= odd.leader_epoch:
+            if odd.end < end:
+                await self.lose(stream, f"reached offset {end}, then ended at {odd.end}")
+            await self.lose(stream, f"went back to before leader epoch {leader_epoch}")
+        return again
+
+
+def runs(records: Sequence[Fetched]) -> list[tuple[int, int, int]]:
+    """The leader epoch, first offset and end of each leader's records."""
+    if records[0][1] == records[-1][1]:
+        return [(records[0][1], records[0][0], records[-1][0] + 1)]
+    starts = {leader_epoch: offset for offset, leader_epoch, _ in reversed(records)}
+    ends = {leader_epoch: offset + 1 for offset, leader_epoch, _ in records}
+    return [(leader_epoch, starts[leader_epoch], end) for leader_epoch, end in ends.items()]
+
+
+def _is_behind(extent: Extent, end: int, leader_epoch: int) -> bool:
+    return extent.end < end or NO_EPOCH < extent.leader_epoch < leader_epoch
