@@ -8,12 +8,16 @@ from msgspec.structs import replace
 
 from qim_store._messenger.options import Settings
 from qim_store._model.errors import ConfigError, NotFound
-from qim_store._pipeline.stores import Stores
+from qim_store._pipeline.archiver import check_archive
+from qim_store._pipeline.stores import Archiving, Stores
+from qim_store._pipeline.tiers import TieredMessages
 from qim_store.contracts import (
+    OUTBOX,
     Backend,
     BackendOptions,
     CommitLog,
     MailboxStore,
+    MessageArchive,
     MessageStore,
     SessionStore,
     ShardRegistry,
@@ -50,18 +54,33 @@ def _entry_point(url: StoreUrl) -> EntryPoint:
 
 
 def store_of(backend: Backend, contract: type[S]) -> S:
-    for store in backend.stores:
-        if isinstance(store, contract):
-            return store
-    raise ConfigError(f"{type(backend).__name__} has no {contract.__name__}; give a URL for one")
+    if (store := _find(backend, contract)) is None:
+        raise ConfigError(
+            f"{type(backend).__name__} has no {contract.__name__}; give a URL for one"
+        )
+    return store
+
+
+def _find(backend: Backend, contract: type[S]) -> S | None:
+    return next((store for store in backend.stores if isinstance(store, contract)), None)
 
 
 def check_schemes(settings: Settings) -> None:
-    for url in (settings.url, settings.messages_url, settings.log_url):
+    for url in (settings.url, settings.messages_url, settings.log_url, settings.archive_url):
         if url is not None:
             _entry_point(url)
             if url.scheme == "memory" != settings.url.scheme:
                 raise ConfigError(f"{settings.url} would outlive a part of it in memory://")
+    messages = settings.messages_url or settings.url
+    if "kafka" in (settings.url.scheme, messages.scheme):
+        raise ConfigError("kafka:// is only a log; pass it as log=, beside another store")
+    if (settings.log_url or settings.url).scheme == "scylla":
+        raise ConfigError("scylla:// has no log; pass log='kafka://HOSTS/PREFIX' or a redis:// URL")
+    if (archive := settings.archive_url) is not None:
+        if archive.scheme in _BUILT_IN.keys() - {"scylla"}:
+            raise ConfigError(f"{archive.scheme}:// can't be an archive; give a scylla:// URL")
+        if messages.scheme == "scylla":
+            raise ConfigError("these messages are on scylla:// already; leave archive= out")
 
 
 async def open_stores(settings: Settings, cleanup: AsyncExitStack) -> Stores:
@@ -78,25 +97,43 @@ async def open_stores(settings: Settings, cleanup: AsyncExitStack) -> Stores:
         opened.append((url, backend))
         return backend
 
-    parts = {"messages": settings.messages_url, "log": settings.log_url}
-    for part in filter(None, parts.values()):
-        with suppress(NotFound):
-            await backend_at(part, replace(settings.backend, create=False))
-    main = await backend_at(settings.url, settings.backend)
-    registry, found = store_of(main, ShardRegistry), {}
-    for option, url in parts.items():
-        options = replace(settings.backend, shards=main.shards)
-        options = replace(options, create=await registry.fact(option) is None)
+    async def part(option: str, url: StoreUrl, registry: ShardRegistry) -> Backend:
+        pinned = await registry.fact(option)
         try:
-            found[option] = await backend_at(url or settings.url, options)
-        except NotFound:
-            raise _another(option) from None
-        options.shard_count(stored=found[option].shards, default=main.shards)
-    stores = assemble(main, **found)
-    for option, backend in found.items():
-        # Mailboxes refer to one log and one message store, and would misread any other.
-        if await registry.fix_fact(option, backend.identity) != backend.identity:
-            raise _another(option)
+            options = replace(settings.backend, shards=main.shards, create=pinned is None)
+            backend = await backend_at(url, options)
+        except NotFound as error:
+            raise _another(option, str(error)) from None
+        if pinned not in (None, backend.identity):
+            raise _another(option, backend.difference_from(pinned or b""))
+        options.shard_count(stored=backend.shards, default=main.shards)
+        return backend
+
+    for url in filter(None, (settings.messages_url, settings.log_url, settings.archive_url)):
+        with suppress(NotFound):
+            await backend_at(url, replace(settings.backend, create=False))
+    main = await backend_at(settings.url, settings.backend)
+    registry = store_of(main, ShardRegistry)
+    messages = await part("messages", settings.messages_url or settings.url, registry)
+    # What the messages depend on is pinned beside them, so that it outlives a wipe of the rest.
+    facts = _find(messages, ShardRegistry) or registry
+    log = await part("log", settings.log_url or settings.url, registry)
+    stores = assemble(main, messages, log)
+    if log not in (main, messages):
+        await _check_unused(stores.log, facts)
+    # Mailboxes refer to one log and one message store, and would misread any other.
+    await _pin(registry, "messages", messages)
+    await _pin(registry, "log", log)
+    if log is not main and facts is not registry:
+        await _pin(facts, "log", log)
+    if settings.archive_url is not None:
+        return await _with_archive(
+            stores, facts, await part("archive", settings.archive_url, facts)
+        )
+    if await facts.fact("archive") is not None:
+        raise ConfigError(
+            "part of this store's history is in an archive; open it with its archive="
+        )
     return stores
 
 
@@ -110,8 +147,41 @@ def assemble(main: Backend, messages: Backend, log: Backend) -> Stores:
     )
 
 
-def _another(option: str) -> ConfigError:
+async def _with_archive(stores: Stores, facts: ShardRegistry, backend: Backend) -> Stores:
+    archive, own_facts = store_of(backend, MessageArchive), store_of(backend, ShardRegistry)
+    # Records are found by sequence, so another store's would show in this one's history.
+    identity = stores.messages.backend.identity
+    if await own_facts.fix_fact("messages", identity) != identity:
+        raise ConfigError(
+            "this archive holds the history of another store, or of one that has been wiped; "
+            "restore that store, or give this one an archive of its own"
+        )
+    await _pin(facts, "archive", backend)
+    tiers = Archiving(stores.messages, facts, archive, own_facts)
+    await check_archive(tiers, stores.log)
+    return replace(stores, messages=TieredMessages(stores.messages, archive), archiving=tiers)
+
+
+async def _check_unused(log: CommitLog, facts: ShardRegistry) -> None:
+    # The fact is read again last: a handle that opened at the same time pins before it sends.
+    if (
+        await facts.fact("log") is None
+        and (await log.bounds(OUTBOX)).end
+        and await facts.fact("log") is None
+    ):
+        raise ConfigError(
+            "this log= holds the events of another store, or of one whose messages have been "
+            "wiped; restore those, or give this store a log of its own"
+        )
+
+
+async def _pin(registry: ShardRegistry, option: str, backend: Backend) -> None:
+    if (pinned := await registry.fix_fact(option, backend.identity)) != backend.identity:
+        raise _another(option, backend.difference_from(pinned))
+
+
+def _another(option: str, cause: str) -> ConfigError:
     return ConfigError(
-        f"this store was created with another {option}= than the one given, or that one has "
-        "been wiped; open it with the same URLs as before"
+        f"this store was created with another {option}= than the one given: {cause}. "
+        "Open it with the same URLs as before, or restore that part."
     )

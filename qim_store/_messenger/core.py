@@ -43,6 +43,7 @@ class Core:
             now_ms=self._clock_ms,
             dedup_window_ms=self._settings.dedup_window_ms,
             mailbox_retention_ms=self._settings.backend.mailbox_retention_ms,
+            archive_after_ms=self._settings.archive_after_ms,
         )
         self._loop = asyncio.get_running_loop()
         self._pid = os.getpid()
@@ -80,7 +81,7 @@ class Core:
     async def backup(self, path: str) -> None:
         if len(self._backends) > 1:
             raise ConfigError(
-                "a store opened with log= or messages= can't be copied as of one moment; "
+                "a store opened with log=, messages= or archive= can't be copied as of one moment; "
                 "close it, and back up each part"
             )
         await self.stores.mailboxes.backend.backup(path)

@@ -46,7 +46,7 @@ class Opening(Coroutine[Any, Any, T]):
 
 
 def open(url: str, **options: Unpack[Options]) -> Opening[Messenger]:
-    """Open a chat store, creating it if need be: `lsm://PATH`, `redis://HOST` or `memory://`."""
+    """Open a chat store, creating it if need be: `lsm://`, `redis://`, `scylla://` or `memory://`."""
     return Opening(_open(url, options))
 
 

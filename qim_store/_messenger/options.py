@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from qim_store._model import checks, hlc
 from qim_store._model.constants import (
+    ARCHIVE_AFTER_DAYS,
     CLIENT_DEDUP_TTL_SECONDS,
     MAILBOX_MAX_ENTRIES_LIMIT,
     MAILBOX_RETENTION_DAYS,
@@ -33,6 +34,7 @@ class Options(StoreOptions, total=False):
     log: str | None
     messages: str | None
     archive: str | None
+    archive_after: timedelta
     ids: type
     workers: bool
     dedup_window: timedelta
@@ -43,6 +45,8 @@ class Settings(Struct, frozen=True):
     url: StoreUrl
     log_url: StoreUrl | None
     messages_url: StoreUrl | None
+    archive_url: StoreUrl | None
+    archive_after_ms: int
     backend: BackendOptions
     workers: bool
     dedup_window_ms: int
@@ -53,15 +57,16 @@ def settings(url: object, options: Options) -> Settings:
     _refuse_unknown(options, Options.__optional_keys__)
     if options.get("ids", int) is not int:
         raise ConfigError("ids must be int, the only kind of id that this version stores")
-    if options.get("archive") is not None:
-        raise ConfigError("no installed backend can serve as an archive; leave archive= out")
-    log, messages = options.get("log"), options.get("messages")
+    log, messages, archive = options.get("log"), options.get("messages"), options.get("archive")
+    hot = options.get("archive_after", timedelta(days=ARCHIVE_AFTER_DAYS))
     window = options.get("dedup_window", timedelta(seconds=CLIENT_DEDUP_TTL_SECONDS))
     try:
         return Settings(
             StoreUrl.parse(url),
             None if log is None else StoreUrl.parse(log),
             None if messages is None else StoreUrl.parse(messages),
+            None if archive is None else StoreUrl.parse(archive),
+            0 if hot == timedelta(0) else checks.duration_ms("archive_after", hot),
             _backend_options(options),
             checks.flag("workers", options.get("workers", True)),
             checks.duration_ms("dedup_window", window),

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from qim_store._model.errors import QimError, ReadinessFailed, StoreClosed, Unavailable
 from qim_store._model.records import GroupDispatch
+from qim_store._pipeline.archiver import HistoryArchiver
 from qim_store._pipeline.batcher import Batcher
 from qim_store._pipeline.committer import Committer
 from qim_store._pipeline.fanout import Fanout
@@ -43,6 +44,7 @@ class Pipeline:
         now_ms: Callable[[], int],
         dedup_window_ms: int,
         mailbox_retention_ms: int | None,
+        archive_after_ms: int,
     ) -> None:
         owner = os.urandom(16)
         self._stores = stores
@@ -61,7 +63,11 @@ class Pipeline:
         )
         self.commands = Batcher(self._committer.commit)
         self.reads = Batcher(ReadMarker(stores.sessions, stores.log, self.ids).mark)
-        self._supervisor = Supervisor(stores.registry, owner, self._jobs(), self._wake_everyone)
+        jobs = self._jobs()
+        if stores.archiving is not None:
+            archiver = HistoryArchiver(stores.archiving, stores.log, now_ms, archive_after_ms)
+            jobs["archiver"] = lambda _: archiver.run()
+        self._supervisor = Supervisor(stores.registry, owner, jobs, self._wake_everyone)
 
     async def start_workers(self) -> None:
         """Returns once the shards that it got have replayed, or have had fair time to."""

@@ -8,22 +8,28 @@ from qim_store._model.constants import (
     ID_LIMIT,
 )
 from qim_store._model.records import Codec, Record, encode
+from qim_store._pipeline.archiver import WATERMARK, stored_offset
 from qim_store._pipeline.materializer import replay_from
 from qim_store._pipeline.sharing import for_each
 from qim_store._pipeline.stores import Stores
 from qim_store.contracts import OUTBOX
 
-_MARK = "progress-mark"
+_MARK, _TRIM_MARKS = "progress-mark", "trim-marks"
+_MARKS_IN_A_WINDOW = 8
 
 
 class ProgressMark(Record, frozen=True):
-    """How far each shard had got at some time."""
+    """How far each stream had got at some time."""
 
     at_ms: int
     log_offsets: list[int]
 
 
-_MARKS = Codec(ProgressMark)
+class Marks(Record, frozen=True):
+    marks: list[ProgressMark]
+
+
+_MARKS, _MARK_LISTS = Codec(ProgressMark), Codec(Marks)
 
 
 class Retention:
@@ -37,21 +43,37 @@ class Retention:
         self._replay_window_ms = min(window_ms, DISPATCH_PROGRESS_RETENTION_MILLIS)
 
     async def trim_logs(self) -> None:
-        """Below each stream's slowest consumer."""
-        log = self._stores.log
-        outbox = await log.bounds(OUTBOX)
-        if outbox.first < outbox.checkpoint:
-            await log.trim(OUTBOX, outbox.checkpoint)
-        await for_each(self._trim_shard_log, range(self._stores.mailboxes.shards))
+        """Below each stream's slowest consumer, as of the log's replay window ago."""
+        log, streams = self._stores.log, range(OUTBOX, self._stores.mailboxes.shards)
+        if not log.replay_window_ms:
+            await for_each(self._trim, streams)
+            return
+        registry, now_ms = self._stores.registry, self._now_ms()
+        stored = await registry.fact(_TRIM_MARKS)
+        marks = [] if stored is None else _MARK_LISTS.one(stored).marks
+        if marks and now_ms - marks[-1].at_ms < log.replay_window_ms / _MARKS_IN_A_WINDOW:
+            return
+        due = [mark for mark in marks if now_ms - mark.at_ms >= log.replay_window_ms]
+        if due:
+            limits = dict(zip(streams, due[-1].log_offsets, strict=True))
+            await for_each(lambda stream: self._trim(stream, limits[stream]), streams)
+        latest = ProgressMark(now_ms, [own.end for own in await for_each(log.bounds, streams)])
+        await registry.swap_fact(_TRIM_MARKS, stored, encode(Marks([*marks[len(due) :], latest])))
 
-    async def _trim_shard_log(self, shard: int) -> None:
+    async def _trim(self, stream: int, limit: int = ID_LIMIT) -> None:
         stores = self._stores
-        bounds = await stores.log.bounds(shard)
-        if bounds.first < bounds.end:
-            materialized = replay_from(await stores.mailboxes.lane_watermarks(shard))
-            slowest = min(materialized, await stores.sessions.checkpoint(shard))
-            if bounds.first < slowest:
-                await stores.log.trim(shard, slowest)
+        bounds = await stores.log.bounds(stream)
+        if bounds.first >= min(limit, bounds.end):
+            return
+        if stream == OUTBOX:
+            consumers = [bounds.checkpoint]
+            if stores.archiving is not None:
+                consumers.append(await stored_offset(stores.archiving.hot_facts, WATERMARK) or 0)
+        else:
+            materialized = replay_from(await stores.mailboxes.lane_watermarks(stream))
+            consumers = [materialized, await stores.sessions.checkpoint(stream)]
+        if bounds.first < (slowest := min(limit, *consumers)):
+            await stores.log.trim(stream, slowest)
 
     async def forget_progress(self, drain: Callable[[], Awaitable[bool]]) -> None:
         """Forget what was complete a replay window ago.

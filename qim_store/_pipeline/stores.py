@@ -1,4 +1,4 @@
-"""The five stores that the stages run on."""
+"""The stores that the stages run on."""
 
 from msgspec import Struct
 
@@ -6,10 +6,20 @@ from qim_store.contracts import (
     Backend,
     CommitLog,
     MailboxStore,
+    MessageArchive,
     MessageStore,
     SessionStore,
     ShardRegistry,
 )
+
+
+class Archiving(Struct, frozen=True):
+    """The two tiers of the messages, each with a registry that shares its fate."""
+
+    hot: MessageStore
+    hot_facts: ShardRegistry
+    archive: MessageArchive
+    archive_facts: ShardRegistry
 
 
 class Stores(Struct, frozen=True):
@@ -18,7 +28,10 @@ class Stores(Struct, frozen=True):
     sessions: SessionStore
     log: CommitLog
     registry: ShardRegistry
+    archiving: Archiving | None = None  # if so, `messages` reads across both tiers
 
     def backends(self) -> list[Backend]:
-        found = (self.mailboxes.backend, self.messages.backend, self.log.backend)
+        found = [self.mailboxes.backend, self.messages.backend, self.log.backend]
+        if self.archiving is not None:
+            found.append(self.archiving.archive.backend)
         return list(dict.fromkeys(found))

@@ -24,6 +24,7 @@ from qim_store._model.records import Claim, CommitEvent, Head, MessageRecord, Tr
 from qim_store._model.urls import StoreUrl
 from qim_store._model.watermarks import LaneWatermark
 from qim_store.contracts._continuity import check_unbroken, unbroken
+from qim_store.contracts.archive import MessageArchive
 from qim_store.contracts.backend import Backend, BackendOptions, Store
 from qim_store.contracts.log import OUTBOX, CommitLog, LogBounds, LogSlice
 from qim_store.contracts.mailboxes import MailboxStore, NewsListener
@@ -58,6 +59,7 @@ __all__ = [
     "MailboxPage",
     "MailboxRangeQuery",
     "MailboxStore",
+    "MessageArchive",
     "MessageRecord",
     "MessageStore",
     "NewsListener",

@@ -30,10 +30,41 @@ _Work = Coroutine[Any, Any, None]
 
 
 class Steps(Protocol):
+    """The contract's steps, for a store that can take several in one write."""
+
+    async def begin_all(
+        self, fence: Fence, manifests: Sequence[DispatchManifest]
+    ) -> list[DispatchReceipt]: ...
+    async def append_all(self, chunks: Sequence[AppendMailboxBatch]) -> None: ...
+    async def advance_watermark(self, advance: WatermarkAdvance) -> None: ...
+    async def lane_watermarks(self, shard: int) -> list[LaneWatermark]: ...
+
+
+class SingleSteps(Protocol):
     async def begin_dispatch(self, fence: Fence, manifest: DispatchManifest) -> DispatchReceipt: ...
     async def append_batch(self, batch: AppendMailboxBatch) -> DurabilityReceipt: ...
     async def advance_watermark(self, advance: WatermarkAdvance) -> None: ...
     async def lane_watermarks(self, shard: int) -> list[LaneWatermark]: ...
+
+
+class OneByOne:
+    def __init__(self, store: SingleSteps) -> None:
+        self._store = store
+
+    async def begin_all(
+        self, fence: Fence, manifests: Sequence[DispatchManifest]
+    ) -> list[DispatchReceipt]:
+        return [await self._store.begin_dispatch(fence, manifest) for manifest in manifests]
+
+    async def append_all(self, chunks: Sequence[AppendMailboxBatch]) -> None:
+        for chunk in chunks:
+            await self._store.append_batch(chunk)
+
+    async def advance_watermark(self, advance: WatermarkAdvance) -> None:
+        await self._store.advance_watermark(advance)
+
+    async def lane_watermarks(self, shard: int) -> list[LaneWatermark]:
+        return await self._store.lane_watermarks(shard)
 
 
 async def apply_stepwise(
@@ -51,8 +82,7 @@ async def apply_stepwise(
     for start in range(0, len(deliveries), _SLICE):
         part = deliveries[start : start + _SLICE]
         chunks: defaultdict[int, list[AppendMailboxBatch]] = defaultdict(list)
-        for delivery in part:
-            seqs.append(await _begin(store, fence, delivery, chunks))
+        seqs += await _begin(store, fence, part, chunks)
         target = part[-1].log_offset
         marks = await store.lane_watermarks(fence.shard)
         work: dict[tuple[int, ...], _Work] = {}
@@ -75,20 +105,27 @@ async def apply_stepwise(
 async def _begin(
     store: Steps,
     fence: Fence,
-    delivery: Delivery,
+    deliveries: Sequence[Delivery],
     chunks: defaultdict[int, list[AppendMailboxBatch]],
-) -> int:
-    """Begin one dispatch, and add its pending chunks to their lanes."""
-    by_lane = dict(routing.split_by_lane(delivery.tenant_id, users.normalize(delivery.recipients)))
+) -> list[int]:
+    """Begin dispatches, and add their pending chunks to their lanes."""
+    splits = [
+        dict(routing.split_by_lane(delivery.tenant_id, users.normalize(delivery.recipients)))
+        for delivery in deliveries
+    ]
+    receipts = await store.begin_all(fence, list(map(_manifest, deliveries, splits)))
+    for delivery, by_lane, receipt in zip(deliveries, splits, receipts, strict=True):
+        for progress in receipt.pending:
+            recipients = array("Q", by_lane.get(progress.lane, b""))
+            chunks[progress.lane] += _chunks(fence.shard, delivery, progress, recipients)
+    return [receipt.mailbox_seq for receipt in receipts]
+
+
+def _manifest(delivery: Delivery, by_lane: dict[int, bytes]) -> DispatchManifest:
     counts = {
         lane: -(-users.count(packed) // CHUNK_MAX_RECIPIENTS) for lane, packed in by_lane.items()
     }
-    manifest = DispatchManifest(delivery.dispatch_id, delivery.digest, delivery.log_offset, counts)
-    receipt = await store.begin_dispatch(fence, manifest)
-    for progress in receipt.pending:
-        recipients = array("Q", by_lane.get(progress.lane, b""))
-        chunks[progress.lane] += _chunks(fence.shard, delivery, progress, recipients)
-    return receipt.mailbox_seq
+    return DispatchManifest(delivery.dispatch_id, delivery.digest, delivery.log_offset, counts)
 
 
 def _chunks(
@@ -113,8 +150,7 @@ def _chunks(
 async def _finish(
     store: Steps, chunks: Sequence[AppendMailboxBatch], advance: WatermarkAdvance
 ) -> None:
-    for chunk in chunks:
-        await store.append_batch(chunk)
+    await store.append_all(chunks)
     await store.advance_watermark(advance)
 
 

@@ -20,7 +20,7 @@ from qim_store._model.mailbox import (
     check_deliveries,
 )
 from qim_store._model.watermarks import LaneWatermark
-from qim_store.contracts._stepwise import apply_stepwise
+from qim_store.contracts._stepwise import OneByOne, apply_stepwise
 from qim_store.contracts.backend import Store
 
 # Gets a tenant and the packed users, in any order, who have new entries. None: anyone may have.
@@ -124,7 +124,7 @@ class MailboxStore(Store, ABC):
         `lanes` limits the work to some lanes. An override must end in the same state as this.
         """
         self._check_apply(fence, deliveries)
-        return await apply_stepwise(self, fence, deliveries, lanes, patience)
+        return await apply_stepwise(OneByOne(self), fence, deliveries, lanes, patience)
 
     async def follow(self, shard: int, listener: NewsListener) -> bool:
         """From now on, tell `listener` what any handle makes visible here. False if it can't.

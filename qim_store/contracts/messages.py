@@ -77,6 +77,14 @@ class MessageStore(Store, ABC):
         The version must have been committed, though it need not be durable yet.
         """
 
+    async def mark_archived(self, revisions: Sequence[tuple[bytes, int, int]], now_ms: int) -> None:
+        """The archive has these, as (conversation, seq, revision). By default, all are kept."""
+        self.backend.check_open()
+
+    async def drop_archived(self, through_ms: int) -> None:
+        """Let go of a bounded number that were marked by then, and have not been revised since."""
+        self.backend.check_open()
+
     @staticmethod
     def _check_scan(conversation: bytes, after: int, before: int, limit: int) -> None:
         ids.check_keys([conversation])

@@ -39,12 +39,14 @@ _CONFIRM, _UNPUBLISHED = script("messages_confirm"), script("messages_unpublishe
 _HEADS, _GET, _SCAN = map(script, ("messages_heads", "messages_get", "messages_scan"))
 _TRANSITIONS, _MEMBERS = script("members_transitions"), script("members_scan")
 _EXPIRE = script("messages_expire")
+_MARK, _DUE, _DROP = map(script, ("archived_mark", "archived_due", "archived_drop"))
 
 _CALL_MAX_ROWS = 4_096  # a commit is never split, so one may bring a whole group
 _SCAN_STEP = 256  # a record may have 25 KiB of metadata and mentions
 _EXPIRY_GRACE_MS = 60 * SECOND_MS  # for readers whose clocks are behind
 _EXPIRE_STEP = 2_048
 _EXPIRE_STEPS_MAX = 32
+_DROP_STEPS_MAX = 256
 
 
 class RedisMessageStore(RedisStore, MessageStore):
@@ -160,6 +162,29 @@ class RedisMessageStore(RedisStore, MessageStore):
             for _ in range(_EXPIRE_STEPS_MAX):
                 through_ms = now_ms - _EXPIRY_GRACE_MS
                 if await instance.call(_EXPIRE, through_ms, _EXPIRE_STEP, *units) < _EXPIRE_STEP:
+                    break
+
+    async def mark_archived(self, revisions: Sequence[tuple[bytes, int, int]], now_ms: int) -> None:
+        marks = [(unit_of(key), key + b"%d/%d" % (seq, number)) for key, seq, number in revisions]
+        await write_all(
+            [
+                (instance, _MARK, [now_ms, *(part for at in indexes for part in marks[at])])
+                for instance, indexes in self._fleet().by_home(unit for unit, _ in marks).items()
+            ]
+        )
+
+    async def drop_archived(self, through_ms: int) -> None:
+        for instance, units in self._buckets():
+            for _ in range(_DROP_STEPS_MAX):
+                arguments: list[Argument] = []
+                due = await instance.call(_DUE, through_ms, _SCAN_STEP, *units)
+                for unit, mark, row in due:
+                    archived = int(mark.rpartition(b"/")[2])
+                    is_current = row is not None and MESSAGES.one(row).revision <= archived
+                    arguments += unit, mark, row if is_current else b""
+                if arguments:
+                    await instance.call(_DROP, *arguments)
+                if len(due) < _SCAN_STEP:
                     break
 
     def _buckets(self) -> list[tuple[Instance, list[bytes]]]:

@@ -33,6 +33,7 @@ def main() -> int:
     parser.add_argument("--shards", type=int, help="the shard count of each store")
     parser.add_argument("--log", metavar="URL", help="keep the logs in another backend")
     parser.add_argument("--messages", metavar="URL", help="keep the messages in another backend")
+    parser.add_argument("--archive", metavar="URL", help="put an archive behind the messages")
     known, for_pytest = parser.parse_known_args()
     options = {name: value for name, value in vars(known).items() if value is not None}
     url = options.pop("url")

@@ -1,0 +1,32 @@
+"""The archive tier, in the tables that the message store has for records."""
+
+from collections.abc import Sequence
+
+from qim_store.contracts import MessageArchive, MessageRecord
+from qim_store.scylla._cql import Cql
+from qim_store.scylla._history import History
+from qim_store.scylla._store import ScyllaStore
+
+
+class ScyllaArchive(ScyllaStore, MessageArchive):
+    def attach(self, cql: Cql) -> None:
+        super().attach(cql)
+        self._history = History(cql, self._options.now_ms)
+
+    async def put(self, records: Sequence[MessageRecord]) -> None:
+        self.backend.check_open()
+        await self._history.put(records)
+
+    async def get(
+        self, refs: Sequence[tuple[bytes, int]], *, bodies: bool = False
+    ) -> Sequence[MessageRecord | None]:
+        self.backend.check_open()
+        return await self._history.get(refs, bodies=bodies)
+
+    async def scan(
+        self, conversation: bytes, after: int, before: int, limit: int, *, newest_first: bool
+    ) -> Sequence[MessageRecord]:
+        self.backend.check_open()
+        return await self._history.scan(
+            conversation, after, before, limit, newest_first=newest_first
+        )

@@ -1,0 +1,67 @@
+import os
+
+from qim_store._model.results import Durability
+from qim_store.contracts import Backend, BackendOptions, StoreUrl
+from qim_store.contracts._forking import leave_to_parent
+from qim_store.scylla import _settings, _setup
+from qim_store.scylla._archive import ScyllaArchive
+from qim_store.scylla._cql import Cql
+from qim_store.scylla._mailboxes import ScyllaMailboxStore
+from qim_store.scylla._messages import ScyllaMessageStore
+from qim_store.scylla._registry import ScyllaRegistry
+from qim_store.scylla._sessions import ScyllaSessionStore
+
+
+async def open_backend(url: StoreUrl, options: BackendOptions) -> Backend:
+    cql = Cql(_settings.parse(url, os.environ))
+    try:
+        return ScyllaBackend(cql, *await _setup.find_or_create(cql, options), options)
+    except BaseException:
+        await cql.close()
+        raise
+
+
+class ScyllaBackend(Backend):
+    """Each write is as durable as it will be when it returns, so a barrier has nothing to do."""
+
+    exclusive = False
+
+    def __init__(
+        self, cql: Cql, layout: _setup.Layout, durability: Durability, options: BackendOptions
+    ) -> None:
+        self.identity = layout.identity
+        self.shards = options.shard_count(stored=layout.shards, default=layout.shards)
+        self.durability = durability
+        self.stores = self._stores = (
+            ScyllaMailboxStore(self, options),
+            ScyllaMessageStore(self, options),
+            ScyllaSessionStore(self, options),
+            ScyllaRegistry(self, options),
+            ScyllaArchive(self, options),
+        )
+        self._closed = False
+        self._attach(cql)
+
+    def check_open(self) -> None:
+        if self._pid != os.getpid() and not self._closed:
+            leave_to_parent([dict(vars(store)) for store in self._stores])
+            self._attach(Cql(self.cql.settings))
+        self.cql.check_open()
+
+    async def barrier(self) -> None:
+        self.check_open()
+
+    async def close(self) -> None:
+        if not self._closed:
+            self.check_open()
+            self._closed = True
+            try:
+                await self._stores[1].finish()
+            finally:
+                await self.cql.close()
+
+    def _attach(self, cql: Cql) -> None:
+        self.cql, self._pid = cql, os.getpid()
+        cql.store = int.from_bytes(self.identity[:8], signed=True)
+        for store in self._stores:
+            store.attach(cql)

@@ -1,0 +1,67 @@
+"""The rules of mailbox buckets: when one closes, how long it lasts, and what it proves.
+
+A shard writes into one bucket at a time, and all of a bucket's rows expire together. Each user
+has a proof for every bucket that they have entries in. Proofs never expire, which tells an idle
+cursor from one that has lost entries.
+"""
+
+import struct
+
+from msgspec import Struct
+
+from qim_store._model.constants import DAY_MS, SECOND_MS
+from qim_store._model.errors import CorruptEntry
+from qim_store._model.records import Record
+from qim_store.scylla._schema import ttl_for
+
+GRACE_MS = 3_600 * SECOND_MS  # rows outlast their bucket, for readers whose clocks are behind
+
+# The sequence comes first, so that the larger of two proofs is the later.
+_PROOF = struct.Struct(">BQQQQ")
+_PROOF_FORMAT = 1
+
+
+class Bucket(Record, frozen=True):
+    """`number` is the machine's time at its opening, and rises. TTLs run on that clock too."""
+
+    number: int
+    after_seq: int  # it takes the entries above this, over from any earlier bucket
+    opened_ms: int  # by the store's clock: no entry in it arrived earlier
+    retention_ms: int | None
+
+    def takes(self, now_ms: int, wall_ms: int, retention_ms: int | None) -> bool:
+        age_ms = max(now_ms - self.opened_ms, wall_ms - self.number)
+        return retention_ms == self.retention_ms and age_ms < self._span_ms()
+
+    def ttl(self, wall_ms: int) -> int:
+        ends_ms = self._ends_ms()
+        return ends_ms and ttl_for((ends_ms + GRACE_MS - wall_ms) / 1000, wall_ms / 1000)
+
+    def proof(self, through_seq: int) -> bytes:
+        fields = through_seq, self.after_seq, self.opened_ms, self._ends_ms()
+        return _PROOF.pack(_PROOF_FORMAT, *fields)
+
+    def _span_ms(self) -> int:
+        return min(DAY_MS, max(GRACE_MS, self.retention_ms or DAY_MS))
+
+    def _ends_ms(self) -> int:
+        return 0 if self.retention_ms is None else self.number + self._span_ms() + self.retention_ms
+
+
+class Span(Struct, frozen=True, gc=False):
+    """A user's entries in (after_seq, through_seq] are all in this bucket."""
+
+    bucket: int
+    through_seq: int  # the end of the last batch that had one for them
+    after_seq: int
+    opened_ms: int
+    ends_ms: int  # by the machine's clock, from when its rows may be gone; 0: never
+
+    @classmethod
+    def of(cls, bucket: int, proof: bytes) -> "Span":
+        if len(proof) != _PROOF.size or proof[0] != _PROOF_FORMAT:
+            raise CorruptEntry(
+                "a mailbox's retention proof is damaged, or a newer qim-store wrote it. Upgrade, "
+                "or restore from a backup."
+            )
+        return cls(bucket, *_PROOF.unpack(proof)[1:])

@@ -1,0 +1,151 @@
+"""A conversation's row, and carrying out the commit that it holds.
+
+One conditional write stores a commit whole: the head, the events, and an intent with all else.
+Plain writes then carry the intent out. Whoever reads a row that still has one does so too,
+before trusting its head, so a writer's death delays nobody.
+"""
+
+import asyncio
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from msgspec import Struct
+
+from qim_store._model.constants import KIB, MIB
+from qim_store._model.errors import CorruptEntry, Unavailable
+from qim_store._model.records import Codec, Record, encode
+from qim_store.contracts import Claim, Commit, CommitEvent, Head, MessageRecord, Transition
+from qim_store.scylla._claims import Claims
+from qim_store.scylla._cql import STORE, Cql, failing_as, together
+from qim_store.scylla._groups import Groups
+from qim_store.scylla._history import History
+from qim_store.scylla._registers import Cell, Registers
+
+_INLINE_MAX_BYTES = 128 * KIB  # Paxos writes a value several times
+_PART_BYTES = MIB
+_REMEMBERED = 4_096
+
+_PART = f"WHERE store = {STORE} AND intent = ? AND part = ?"
+_PUT_PART = f"UPDATE $.message_intent USING TTL ? AND TIMESTAMP ? SET records = ? {_PART}"
+_GET_PART = f"SELECT records FROM $.message_intent {_PART}"
+
+
+class Intent(Record, frozen=True):
+    name: bytes
+    messages: Sequence[MessageRecord]
+    parts: int  # so many rows of message_intent hold the messages, if they were too large
+    claims: dict[bytes, Claim]
+    transition: Transition | None
+    transition_users: bytes
+
+
+class Staged(Record, frozen=True):
+    messages: Sequence[MessageRecord]
+
+
+class Conversation(Record, frozen=True):
+    head: Head | None = None
+    unpublished: Sequence[CommitEvent] = ()
+    intent: Intent | None = None  # the last commit's, until that is confirmed
+
+
+_CONVERSATIONS, _STAGED = Codec(Conversation), Codec(Staged)
+
+
+class Seen(Struct, frozen=True, gc=False):
+    """A row whose intent has been carried out."""
+
+    cell: Cell
+    row: Conversation
+
+    @property
+    def version(self) -> int:
+        return self.row.head.version if self.row.head else 0
+
+
+class Conversations:
+    def __init__(self, cql: Cql, now_ms: Callable[[], int]) -> None:
+        self.claims, self.groups, self.history = Claims(cql), Groups(cql), History(cql, now_ms)
+        self._cql = cql
+        self._now_ms = now_ms
+        self._registers = Registers(cql, "conversation_sequence")
+        self._done: OrderedDict[bytes, None] = OrderedDict()
+        self._doing: dict[bytes, asyncio.Event] = {}
+
+    async def read(self, key: bytes) -> Seen:
+        return await self._seen(key, await self._registers.read(key))
+
+    async def swap(self, key: bytes, before: Seen, row: Conversation) -> tuple[bool, Seen]:
+        """Whether it was stored, and the row as it was last seen."""
+        stored, cell = await self._registers.swap(key, before.cell, value := encode(row))
+        if stored and row.intent is not None:
+            await self._carry_out(key, row.intent)
+        if stored and before.row.intent not in (None, row.intent):
+            await self.discard(before.row.intent)
+        return stored, Seen(cell, row) if cell.value is value else await self._seen(key, cell)
+
+    async def intent_of(self, commit: Commit) -> Intent:
+        name, parts, size = os.urandom(16), list[list[MessageRecord]](), _PART_BYTES
+        rest = dict(commit.claims), commit.transition, commit.transition_users
+        sizes = list(map(_size, commit.messages))
+        if sum(sizes) <= _INLINE_MAX_BYTES:
+            return Intent(name, commit.messages, 0, *rest)
+        for message, own in zip(commit.messages, sizes, strict=True):
+            if size + own > _PART_BYTES:
+                parts.append([])
+                size = 0
+            parts[-1].append(message)
+            size += own
+        await self._cql.write_all(
+            (_PUT_PART, (0, 1, encode(Staged(part)), name, at)) for at, part in enumerate(parts)
+        )
+        return Intent(name, (), len(parts), *rest)
+
+    async def discard(self, intent: Intent | None) -> None:
+        """Only once no row holds it, or ever can."""
+        if intent is not None:
+            blanks = ((_PUT_PART, (1, 2, b"", intent.name, at)) for at in range(intent.parts))
+            await self._cql.write_all(blanks)
+
+    async def _seen(self, key: bytes, cell: Cell) -> Seen:
+        row = Conversation() if cell.value is None else _CONVERSATIONS.one(cell.value)
+        if row.intent is not None:
+            with failing_as(Unavailable):  # these writes are not the caller's
+                await self._carry_out(key, row.intent)
+        return Seen(cell, row)
+
+    async def _carry_out(self, key: bytes, intent: Intent) -> None:
+        while (doing := self._doing.get(intent.name)) is not None:
+            await doing.wait()
+        if intent.name in self._done:
+            return
+        self._doing[intent.name] = asyncio.Event()
+        try:
+            steps = [partial(self.history.put, intent.messages)]
+            steps += [partial(self._put_part, key, intent, at) for at in range(intent.parts)]
+            if intent.claims:
+                steps.append(partial(self.claims.put_receipts, key, intent.claims, self._now_ms()))
+            if (change := intent.transition) is not None:
+                steps.append(partial(self.groups.put, key, change, intent.transition_users))
+            await together(*steps)
+            self._done[intent.name] = None
+            if len(self._done) > _REMEMBERED:
+                self._done.popitem(last=False)
+        finally:
+            self._doing.pop(intent.name).set()
+
+    async def _put_part(self, key: bytes, intent: Intent, at: int) -> None:
+        rows = await self._cql.read(_GET_PART, intent.name, at)
+        if rows and rows[0][0]:
+            await self.history.put(_STAGED.one(rows[0][0]).messages)
+            return
+        # Parts go only after someone has carried the intent out, and taken it off the row.
+        held = _CONVERSATIONS.one((await self._registers.read(key)).value or b"").intent
+        if held is not None and held.name == intent.name:
+            raise CorruptEntry("a part of a commit is missing; restore from a backup")
+
+
+def _size(message: MessageRecord) -> int:
+    return message.body_size + len(message.metadata or b"") + 9 * len(message.mentions) + 128

@@ -1,0 +1,246 @@
+"""Runs statements for an event loop, which never waits for the driver."""
+
+import asyncio
+import random
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from cassandra import ConsistencyLevel
+from cassandra.query import BatchStatement, BatchType
+
+from qim_store._model.errors import OutcomeUnknown, QimError, StoreClosed, Unavailable
+from qim_store.scylla import _driver
+from qim_store.scylla._settings import Settings
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+Row = tuple[Any, ...]
+Write = tuple[str, Row]
+
+STORE = "$store"  # in a statement, stands for the store's number
+IN_MAX = 100  # ScyllaDB's limit on the keys of one IN
+
+_PAGE_ROWS = 5_000
+_CALL_WINDOW = 64  # so that one large call leaves room for others
+_ATTEMPTS = 3
+
+
+class Cql:
+    """Reads and plain writes are tried again after a failure. A conditional write is sent once."""
+
+    def __init__(self, settings: Settings, store: int = 0) -> None:
+        self.settings = settings
+        self.store = store
+        self.conditional_writes = 0
+        self._session: Any = None
+        self._prepared: dict[str, tuple[Any, int]] = {}
+        self._setting_up = asyncio.Lock()
+        self._slots = asyncio.Semaphore(settings.concurrency)
+        self._waiting: set[asyncio.Future[None]] = set()
+        self._answered: deque[asyncio.Future[None]] = deque()
+        self._waking = False
+        self._closed = False
+        self._changing = threading.Lock()
+
+    async def read(self, text: str, *values: Any, serial: bool = False) -> list[Row]:
+        """Every row. A serial read first settles any conditional write that is in doubt."""
+        statement = await self._bind(text, values)
+        if serial:
+            statement.consistency_level = ConsistencyLevel.LOCAL_SERIAL
+        result = await self._persist(statement, writing=False)
+        rows = list(result.current_rows)
+        while result.paging_state:  # even after an empty page
+            result = await self._persist(statement, result.paging_state, writing=False)
+            rows += result.current_rows
+        return rows
+
+    async def rows(self, text: str, *values: Any, page: int) -> AsyncGenerator[list[Row], None]:
+        """A page at a time. One may be short, or empty, and not be the last."""
+        statement, position = await self._bind(text, values), None
+        statement.fetch_size = page
+        while True:
+            result = await self._persist(statement, position, writing=False)
+            yield result.current_rows
+            if not (position := result.paging_state):
+                return
+
+    async def write(self, text: str, *values: Any) -> None:
+        await self._persist(await self._bind(text, values), writing=True)
+
+    async def write_all(self, writes: Iterable[Write]) -> None:
+        """In any order. After an error, any of them may have been made."""
+        await each(lambda write: self.write(write[0], *write[1]), writes)
+
+    async def write_rows(self, text: str, rows: Sequence[Row]) -> None:
+        """Rows of one partition, in one request."""
+        await self._persist(await self._batch(text, rows), writing=True)
+
+    async def write_if(self, text: str, rows: Sequence[Row]) -> bool:
+        """Rows of one partition: all, or none if a condition fails."""
+        statement = await self._batch(text, rows)
+        self.conditional_writes += 1
+        # The other columns and rows of the answer differ between the two servers.
+        return bool((await self._send(statement, None, writing=True)).current_rows[0][0])
+
+    async def blocking(self, call: Callable[[Any], T]) -> T:
+        """Call a function of the driver's session, in a thread."""
+        try:
+            if self._session is None:
+                async with self._setting_up:
+                    await asyncio.to_thread(self._connect)
+            self.check_open()
+            return await asyncio.to_thread(call, self._session)
+        except Exception as error:
+            self.check_open()
+            raise _driver.translated(error, self.settings, writing=False) from None
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise StoreClosed("this store was closed; open it again")
+
+    async def close(self) -> None:
+        with self._changing:
+            self._closed = True
+        for waiter in self._waiting:
+            if not waiter.done():
+                waiter.set_result(None)
+        if self._session is not None:
+            await asyncio.to_thread(self._session.shutdown)
+            # The rest waits out a timer of the driver's.
+            threading.Thread(target=self._session.cluster.shutdown, name="qim close").start()
+
+    def _connect(self) -> None:
+        if self._session is None and not self._closed:
+            session = _driver.connect(self.settings)
+            with self._changing:  # its caller may have been cancelled, or closed the store
+                if self._session is None and not self._closed:
+                    self._session = session
+                    return
+            session.cluster.shutdown()
+
+    async def _bind(self, text: str, values: Row) -> Any:
+        prepared, at = self._prepared.get(text) or await self._prepare(text)
+        if at >= 0:
+            values = (*values[:at], self.store, *values[at:])
+        assert len(values) == len(prepared.column_metadata)  # the driver would leave them unset
+        return prepared.bind(values)
+
+    async def _prepare(self, text: str) -> tuple[Any, int]:
+        if self._session is None:
+            await self.blocking(lambda _: None)
+        async with self._setting_up:
+            if text not in self._prepared:
+                query = text.replace(STORE, "?").replace("$.", f'"{self.settings.keyspace}".')
+                prepared = await self.blocking(lambda session: session.prepare(query))
+                prepared.fetch_size = _PAGE_ROWS
+                at = text.count("?", 0, text.index(STORE)) if STORE in text else -1
+                self._prepared[text] = prepared, at
+        return self._prepared[text]
+
+    async def _batch(self, text: str, rows: Sequence[Row]) -> Any:
+        if len(rows) == 1:
+            return await self._bind(text, rows[0])
+        batch = BatchStatement(BatchType.UNLOGGED)
+        for row in rows:
+            batch.add(await self._bind(text, row))
+        return batch
+
+    async def _persist(self, statement: Any, position: Any = None, *, writing: bool) -> Any:
+        attempt, began, in_doubt = 0, time.monotonic(), None
+        while True:
+            try:
+                return await self._send(statement, position, writing=writing)
+            except (Unavailable, OutcomeUnknown) as error:
+                attempt += 1
+                in_doubt = error if isinstance(error, OutcomeUnknown) else in_doubt
+                if attempt == _ATTEMPTS or time.monotonic() - began > self.settings.timeout_s:
+                    raise in_doubt or error from None
+            await pause(attempt + 3)
+
+    async def _send(self, statement: Any, position: Any, *, writing: bool) -> Any:
+        deadline = time.monotonic() + self.settings.timeout_s
+        async with self._slots:
+            while True:
+                self.check_open()
+                waiter = asyncio.get_running_loop().create_future()
+                self._waiting.add(waiter)
+                try:
+                    response = self._session.execute_async(statement, paging_state=position)
+                    response.add_callbacks(answer := partial(self._answer, waiter), answer)
+                    await waiter
+                    self.check_open()
+                    return response.result()
+                except Exception as error:
+                    if not _driver.was_not_sent(error) or time.monotonic() > deadline:
+                        raise _driver.translated(error, self.settings, writing=writing) from None
+                finally:
+                    self._waiting.discard(waiter)
+                await pause(1)
+
+    def _answer(self, waiter: asyncio.Future[None], _: object) -> None:
+        """On the driver's thread. Answers that come together share one wake-up of the loop."""
+        self._answered.append(waiter)
+        if not self._waking:
+            self._waking = True
+            with suppress(RuntimeError):  # the loop is closed
+                waiter.get_loop().call_soon_threadsafe(self._wake)
+
+    def _wake(self) -> None:
+        self._waking = False  # first, or an answer could come between the last look and this
+        while self._answered:
+            if not (waiter := self._answered.popleft()).done():
+                waiter.set_result(None)
+
+
+async def each(work: Callable[[Item], Awaitable[T]], items: Iterable[Item]) -> list[T]:
+    """Several at a time, with results in order. After an error none starts, and the rest end."""
+    todo = list(items)
+    if len(todo) < 2:
+        return [await work(item) for item in todo]
+    results: list[Any] = [None] * len(todo)
+    errors: list[Exception] = []
+    places = iter(range(len(todo)))
+
+    async def drain() -> None:
+        try:
+            while not errors and (at := next(places, None)) is not None:
+                results[at] = await work(todo[at])
+        except Exception as error:
+            errors.append(error)
+
+    await asyncio.gather(*(drain() for _ in todo[:_CALL_WINDOW]), return_exceptions=True)
+    if errors:
+        raise errors[0]
+    return results
+
+
+async def together(*calls: Callable[[], Awaitable[Any]]) -> list[Any]:
+    return await each(lambda call: call(), calls)
+
+
+def in_steps(items: Sequence[Item], step: int = IN_MAX) -> Iterator[list[Item]]:
+    return (list(items[start : start + step]) for start in range(0, len(items), step))
+
+
+async def pause(attempt: int) -> None:
+    """Longer for each attempt, with jitter so that rivals drift apart."""
+    await asyncio.sleep(min(0.001 * 2**attempt, 0.25) * random.uniform(0.5, 1.5))
+
+
+class failing_as:
+    """Gives a failure inside the block the meaning that it has for the whole call."""
+
+    def __init__(self, kind: type[Unavailable | OutcomeUnknown]) -> None:
+        self._kind = kind
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, QimError) and error.retryable and not isinstance(error, self._kind):
+            raise self._kind(str(error)) from error

@@ -1,0 +1,109 @@
+"""The driver's set-up, and what its errors mean."""
+
+import ssl
+from collections.abc import Mapping
+from typing import Any
+
+import cassandra
+from cassandra import ConsistencyLevel, protocol
+from cassandra.auth import PlainTextAuthProvider
+from cassandra.cluster import EXEC_PROFILE_DEFAULT, Cluster, ExecutionProfile, NoHostAvailable
+from cassandra.connection import ConnectionBusy
+from cassandra.policies import (
+    DCAwareRoundRobinPolicy,
+    ExponentialReconnectionPolicy,
+    FallthroughRetryPolicy,
+    TokenAwarePolicy,
+)
+from cassandra.query import tuple_factory
+
+from qim_store._model.errors import ConfigError, CorruptEntry, OutcomeUnknown, QimError, Unavailable
+from qim_store.scylla._settings import Settings
+
+_REFUSED_LOGIN = cassandra.AuthenticationFailed, protocol.BadCredentials
+_NOT_ATTEMPTED = cassandra.Unavailable, protocol.IsBootstrappingErrorMessage
+
+
+def connect(settings: Settings) -> Any:
+    """A driver session. It blocks."""
+    servers = settings.servers
+    profile = ExecutionProfile(
+        load_balancing_policy=TokenAwarePolicy(DCAwareRoundRobinPolicy(settings.datacenter or "")),
+        # The default would send a conditional write again, and then report that it lost.
+        retry_policy=FallthroughRetryPolicy(),
+        consistency_level=ConsistencyLevel.LOCAL_QUORUM,
+        serial_consistency_level=ConsistencyLevel.LOCAL_SERIAL,
+        request_timeout=settings.timeout_s,
+        row_factory=tuple_factory,
+    )
+    login = servers.username and PlainTextAuthProvider(servers.username, servers.password or "")
+    cluster = Cluster(
+        [address.host for address in servers.addresses],
+        servers.addresses[0].port,
+        protocol_version=4,  # the driver can't decode version 5's "outcome unknown"
+        execution_profiles={EXEC_PROFILE_DEFAULT: profile},
+        auth_provider=login or None,
+        ssl_context=None if settings.tls is None else _tls(settings.tls),
+        connect_timeout=settings.timeout_s,
+        control_connection_timeout=settings.timeout_s,
+        reconnection_policy=ExponentialReconnectionPolicy(0.1, 2.0, max_attempts=None),
+        schema_metadata_enabled=False,
+        prepare_on_all_hosts=False,  # which would wait for a host that is going down
+        compression=False,
+    )
+    try:
+        session = cluster.connect()
+        learn_replicas(session, settings)
+    except BaseException:
+        cluster.shutdown()
+        raise
+    return session
+
+
+def learn_replicas(session: Any, settings: Settings) -> None:
+    """Token-aware routing needs the keyspace's replication, and no more of the schema."""
+    session.cluster.refresh_keyspace_metadata(settings.keyspace, max_schema_agreement_wait=0)
+
+
+def local_datacenter(session: Any) -> str:
+    policy = session.get_execution_profile(EXEC_PROFILE_DEFAULT).load_balancing_policy
+    return str(policy._child_policy.local_dc)
+
+
+def was_not_sent(error: Exception) -> bool:
+    """A connection refuses requests while its socket's buffer is full."""
+    causes = _causes(error)
+    return isinstance(error, NoHostAvailable) and any(type(e) is ConnectionBusy for e in causes)
+
+
+def translated(error: Exception, settings: Settings, *, writing: bool) -> QimError:
+    if isinstance(error, QimError):
+        return error
+    cause = next(iter(_causes(error)), error)
+    where = f"scylla://{settings.servers.addresses[0]}/{settings.keyspace}"
+    said = f"{type(cause).__name__}: {str(cause)[:300]}"
+    if isinstance(cause, _REFUSED_LOGIN):
+        return ConfigError(f"{where} refused the login; check the URL's user and password")
+    if isinstance(cause, cassandra.Unauthorized):
+        return ConfigError(f"{where} needs a grant for this user ({said})")
+    if isinstance(cause, ssl.SSLError) or isinstance(cause.__cause__, ssl.SSLError):
+        return ConfigError(f"TLS to {where} failed ({said}); check the ssl options")
+    if isinstance(cause, cassandra.RequestValidationException | protocol.SyntaxException):
+        return CorruptEntry(f"{where} refused a statement ({said}); was its schema changed?")
+    if writing and not isinstance(error, _NOT_ATTEMPTED):
+        return OutcomeUnknown(f"{where} did not confirm a write ({said}); repeat the call")
+    return Unavailable(f"{where} can't serve this now ({said}); try again")
+
+
+def _causes(error: Exception) -> list[BaseException]:
+    return list(error.errors.values()) if isinstance(error, NoHostAvailable) else []
+
+
+def _tls(options: Mapping[str, str]) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=options.get("ssl_ca_certs"))
+        if "ssl_certfile" in options:
+            context.load_cert_chain(options["ssl_certfile"], options.get("ssl_keyfile"))
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"a file among the ssl options can't be used: {error}") from None
+    return context

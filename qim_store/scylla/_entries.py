@@ -1,0 +1,77 @@
+"""Writing mailbox entries: plain writes, the same whoever makes them and however often."""
+
+import time
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from qim_store._model import users
+from qim_store._model.errors import CorruptEntry
+from qim_store.scylla._buckets import Bucket
+from qim_store.scylla._cql import STORE, Cql, Write, in_steps
+from qim_store.scylla._schema import RISING
+
+HEADER_BYTES = 7  # the format, and the time of arrival
+
+_FORMAT = b"\x01"
+
+_PUT = (
+    "UPDATE $.mailbox_entry USING TTL ? SET entry = ? "
+    f"WHERE store = {STORE} AND tenant = ? AND user {{}} AND bucket = ? AND seq = ?"
+)
+_PUT_ONE, _PUT_MANY = _PUT.format("= ?"), _PUT.format("IN ?")
+_PROVE = (
+    f"UPDATE $.mailbox_retention_bucket {RISING} SET proof = ? "
+    f"WHERE store = {STORE} AND tenant = ? AND user IN ? AND bucket = ?"
+)
+
+
+class Posting(Struct, frozen=True, gc=False):
+    bucket: Bucket
+    arrived_ms: int
+    mailbox_seq: int
+    tenant: int
+    recipients: bytes  # packed, in any order
+    payload: bytes
+
+
+def wall_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def arrival_of(entry: bytes) -> int:
+    if len(entry) < HEADER_BYTES or entry[:1] != _FORMAT:
+        raise CorruptEntry(
+            "a mailbox entry is damaged, or a newer qim-store wrote it. Upgrade, or restore "
+            "from a backup."
+        )
+    return int.from_bytes(entry[1:HEADER_BYTES])
+
+
+async def put(cql: Cql, postings: Sequence[Posting]) -> None:
+    """One statement serves a hundred recipients, and carries the payload once."""
+    writes: list[Write] = []
+    now_ms = wall_ms()
+    for posting in postings:
+        entry = _FORMAT + posting.arrived_ms.to_bytes(HEADER_BYTES - 1) + posting.payload
+        head = posting.bucket.ttl(now_ms), entry, posting.tenant
+        tail = posting.bucket.number, posting.mailbox_seq
+        for step in in_steps(users.unpack(users.normalize(posting.recipients))):
+            one = len(step) == 1  # which the driver can send to a replica
+            writes.append(
+                (_PUT_ONE if one else _PUT_MANY, (*head, step[0] if one else step, *tail))
+            )
+    await cql.write_all(writes)
+
+
+def proofs(postings: Sequence[Posting]) -> list[Write]:
+    """To write after the entries: a proof says that its bucket has some."""
+    groups: dict[tuple[Bucket, int], list[Posting]] = {}
+    for posting in postings:
+        groups.setdefault((posting.bucket, posting.tenant), []).append(posting)
+    writes: list[Write] = []
+    for (bucket, tenant), own in groups.items():
+        proof = bucket.proof(max(posting.mailbox_seq for posting in own))
+        reached = users.unpack(users.normalize(b"".join(posting.recipients for posting in own)))
+        writes += [(_PROVE, (proof, tenant, step, bucket.number)) for step in in_steps(reached)]
+    return writes

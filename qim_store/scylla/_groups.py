@@ -1,0 +1,71 @@
+"""Who joined and left each group: by user for access checks, and by change for rosters."""
+
+from collections.abc import Sequence
+from contextlib import aclosing, suppress
+
+from qim_store._model import users
+from qim_store._model.errors import OutcomeUnknown, Unavailable
+from qim_store._model.records import TRANSITIONS, Codec, Record, encode
+from qim_store.contracts import Transition
+from qim_store.scylla._cql import STORE, Cql, Write, each, in_steps
+
+SNAPSHOT_AFTER = 64  # changes
+
+_GROUP = f"WHERE store = {STORE} AND conversation = ?"
+_PUT_MEMBERS = f"UPDATE $.group_member SET transition = ? {_GROUP} AND user IN ? AND seq = ?"
+_PUT_CHANGE = f"UPDATE $.group_change SET joined = ?, users = ? {_GROUP} AND seq = ?"
+_PUT_ROSTER = f"UPDATE $.group_roster USING TIMESTAMP ? SET roster = ? {_GROUP}"
+_MEMBERS = f"SELECT user, transition FROM $.group_member {_GROUP} AND user IN ?"
+_CHANGES = f"SELECT joined, users FROM $.group_change {_GROUP} AND seq > ? AND seq <= ?"
+_ROSTER = f"SELECT roster FROM $.group_roster {_GROUP}"
+
+
+class Roster(Record, frozen=True):
+    """Derived from the changes, and kept to spare the next reader."""
+
+    version: int
+    members: bytes
+
+
+_ROSTERS = Codec(Roster)
+
+
+class Groups:
+    def __init__(self, cql: Cql) -> None:
+        self._cql = cql
+
+    async def put(self, group: bytes, change: Transition, changed: bytes) -> None:
+        writes: list[Write] = [(_PUT_CHANGE, (change.joined, changed, group, change.seq))]
+        writes += [
+            (_PUT_MEMBERS, (encode(change), group, step, change.seq))
+            for step in in_steps(users.unpack(changed))
+        ]
+        await self._cql.write_all(writes)
+
+    async def transitions(self, pairs: Sequence[tuple[bytes, int]]) -> list[list[Transition]]:
+        found: dict[tuple[bytes, int], list[Transition]] = {pair: [] for pair in pairs}
+        by_group: dict[bytes, list[int]] = {}
+        for group, user in found:
+            by_group.setdefault(group, []).append(user)
+        asks = [(group, step) for group, asked in by_group.items() for step in in_steps(asked)]
+        answers = await each(lambda ask: self._cql.read(_MEMBERS, *ask), asks)
+        for (group, _), rows in zip(asks, answers, strict=True):
+            for user, transition in rows:
+                found[group, user].append(TRANSITIONS.one(transition))
+        return [found[pair] for pair in pairs]
+
+    async def members_at(self, group: bytes, version: int) -> bytes:
+        kept = _ROSTERS.many(row[0] for row in await self._cql.read(_ROSTER, group))
+        start = kept[0] if kept and kept[0].version <= version else Roster(0, b"")
+        members, count = start.members, 0
+        pages = self._cql.rows(_CHANGES, group, start.version, version, page=SNAPSHOT_AFTER)
+        async with aclosing(pages):
+            async for page in pages:
+                count += len(page)
+                for joined, changed in page:
+                    members = (users.union if joined else users.difference)(members, changed)
+        if count >= SNAPSHOT_AFTER:
+            with suppress(Unavailable, OutcomeUnknown):
+                roster = encode(Roster(version, members))
+                await self._cql.write(_PUT_ROSTER, version, roster, group)
+        return members

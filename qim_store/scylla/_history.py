@@ -1,0 +1,133 @@
+"""Message records, for the message store and for the archive.
+
+A record's timestamp is its revision, so the highest wins whatever order the writes come in.
+"""
+
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+
+from msgspec.structs import replace
+
+from qim_store._model.constants import KIB
+from qim_store._model.errors import CorruptEntry
+from qim_store._model.records import MESSAGES, encode
+from qim_store.contracts import MessageRecord
+from qim_store.scylla._cql import STORE, Cql, Row, Write, each, in_steps
+from qim_store.scylla._schema import ttl_for
+
+BUCKET_BITS = 12  # so a partition has 4,096 records at most
+
+_INLINE_BODY_MAX_BYTES = KIB  # larger ones are kept apart, so that counting unread skips them
+_EXPIRY_GRACE_S = 3_600  # for readers whose clocks are behind
+_ROWS_IN_A_WRITE = 64
+_REREADS_MAX = 8
+
+_CHAT = f"WHERE store = {STORE} AND conversation = ?"
+_VERSIONED = "USING TTL ? AND TIMESTAMP ? SET record = ?"
+_PUT = f"UPDATE $.message_record {_VERSIONED} {_CHAT} AND bucket = ? AND seq = ?"
+_PUT_BODY = f"UPDATE $.message_body {_VERSIONED} {_CHAT} AND seq = ?"
+_PUT_INDEX = f"INSERT INTO $.history_index (store, conversation, bucket) VALUES ({STORE}, ?, ?)"
+_GET = f"SELECT record FROM $.message_record {_CHAT} AND bucket = ? AND seq IN ?"
+_GET_BODY = f"SELECT record FROM $.message_body {_CHAT} AND seq = ?"
+_SCAN = (
+    f"SELECT record FROM $.message_record {_CHAT} AND bucket = ? AND seq > ? AND seq < ? "
+    "ORDER BY seq {} LIMIT ?"
+)
+_BUCKETS = (
+    f"SELECT bucket FROM $.history_index {_CHAT} AND bucket >= ? AND bucket <= ? "
+    "ORDER BY bucket {}"
+)
+
+
+class History:
+    def __init__(self, cql: Cql, now_ms: Callable[[], int]) -> None:
+        self._cql = cql
+        self._now_ms = now_ms
+
+    async def put(self, records: Sequence[MessageRecord]) -> None:
+        """What is pointed to comes first: large bodies, then records, then their index."""
+        large: list[Write] = []
+        outdated: list[Write] = []
+        partitions: dict[tuple[bytes, int], list[Row]] = {}
+        for record in records:
+            key, seq, stamp = record.conversation, record.seq, record.revision + 1
+            ttl = self._ttl(record)
+            if record.body_size > _INLINE_BODY_MAX_BYTES:
+                large.append((_PUT_BODY, (ttl, stamp, encode(record), key, seq)))
+                record = replace(record, body=None)
+            elif record.revision:
+                outdated.append((_PUT_BODY, (1, stamp, b"", key, seq)))
+            place = key, seq >> BUCKET_BITS
+            partitions.setdefault(place, []).append((ttl, stamp, encode(record), *place, seq))
+        steps = [step for rows in partitions.values() for step in in_steps(rows, _ROWS_IN_A_WRITE)]
+        await self._cql.write_all(large)
+        await each(lambda rows: self._cql.write_rows(_PUT, rows), steps)
+        # Bucket 0, which is all that most conversations have, is taken to exist.
+        await self._cql.write_all([*outdated, *((_PUT_INDEX, p) for p in partitions if p[1])])
+
+    async def get(
+        self, refs: Sequence[tuple[bytes, int]], *, bodies: bool
+    ) -> list[MessageRecord | None]:
+        wanted: dict[tuple[bytes, int], list[int]] = {}
+        for key, seq in set(refs):
+            wanted.setdefault((key, seq >> BUCKET_BITS), []).append(seq)
+        asks = [(*place, step) for place, seqs in wanted.items() for step in in_steps(seqs)]
+        answers = await each(lambda ask: self._cql.read(_GET, *ask), asks)
+        records = MESSAGES.many(row[0] for rows in answers for row in rows)
+        found: dict[tuple[bytes, int], MessageRecord | None]
+        found = {(record.conversation, record.seq): record for record in records}
+        if bodies:
+            brief = [(record.conversation, record.seq) for record in records if record.body is None]
+            found.update(zip(brief, await each(self._whole, brief), strict=True))
+        return [found.get(ref) for ref in refs]
+
+    async def scan(
+        self, conversation: bytes, after: int, before: int, limit: int, *, newest_first: bool
+    ) -> list[MessageRecord]:
+        found: list[MessageRecord] = []
+        if before - after < 2 or not limit:
+            return found
+        low, high = (after + 1) >> BUCKET_BITS, (before - 1) >> BUCKET_BITS
+        scan = _SCAN.format("DESC" if newest_first else "ASC")
+        async with aclosing(self._buckets(conversation, low, high, newest_first)) as buckets:
+            async for bucket in buckets:  # one may be empty, since its records have expired
+                left = min(limit - len(found), 1 << BUCKET_BITS)
+                rows = await self._cql.read(scan, conversation, bucket, after, before, left)
+                found += MESSAGES.many(row[0] for row in rows)
+                if len(found) == limit:
+                    break
+        return found
+
+    async def _buckets(
+        self, conversation: bytes, low: int, high: int, newest_first: bool
+    ) -> AsyncGenerator[int, None]:
+        # The first to look in needs no index, and most pages end there.
+        yield high if newest_first else low
+        low, high = (low, high - 1) if newest_first else (low + 1, high)
+        if max(low, 1) <= high:
+            query = _BUCKETS.format("DESC" if newest_first else "ASC")
+            pages = self._cql.rows(query, conversation, low, high, page=256)
+            async with aclosing(pages):
+                async for page in pages:
+                    for (bucket,) in page:
+                        yield bucket
+        if low == 0 <= high:
+            yield 0
+
+    async def _whole(self, ref: tuple[bytes, int]) -> MessageRecord | None:
+        for _ in range(_REREADS_MAX):
+            rows = await self._cql.read(_GET_BODY, *ref)
+            if rows and rows[0][0]:
+                return MESSAGES.one(rows[0][0])
+            (record,) = await self.get([ref], bodies=False)  # edited or expired meanwhile?
+            if record is None or record.body is not None:
+                return record
+            if 0 < record.expires_ms <= self._now_ms():
+                return None
+        raise CorruptEntry("a large message's body is missing; restore from a backup")
+
+    def _ttl(self, record: MessageRecord) -> int:
+        if not record.expires_ms:
+            return 0
+        return ttl_for((record.expires_ms - self._now_ms()) / 1000 + _EXPIRY_GRACE_S, time.time())

@@ -1,0 +1,128 @@
+"""Reading one user's mailbox. Age, the cap and truncation apply here, by raising its floor."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from msgspec.structs import replace
+
+from qim_store._model.constants import ID_LIMIT
+from qim_store._model.errors import CorruptEntry, Unavailable
+from qim_store.scylla import _entries
+from qim_store.scylla._buckets import Span
+from qim_store.scylla._cql import STORE, Cql, Row, failing_as
+from qim_store.scylla._schema import RISING
+
+LAST_SEQ = ID_LIMIT - 1
+
+_PROOFS_PAGE = 40
+_SEQS_PAGE = 5_000
+
+_USER = f"WHERE store = {STORE} AND tenant = ? AND user = ?"
+_PROOFS = f"SELECT floor, bucket, proof FROM $.mailbox_retention_bucket {_USER}"
+_RAISE_FLOOR = f"UPDATE $.mailbox_retention_bucket {RISING} SET floor = ? {_USER}"
+_RANGE = f"FROM $.mailbox_entry {_USER} AND bucket = ? AND seq > ? AND seq <= ?"
+_FORWARD = f"SELECT seq, entry {_RANGE}"
+_BACK = f"SELECT seq, entry {_RANGE} ORDER BY seq DESC"
+_SEQS_BACK = f"SELECT seq {_RANGE} ORDER BY seq DESC"
+
+
+class Mailbox:
+    """The part above `after_seq`. `floor` is exact only where it is higher than that."""
+
+    def __init__(self, cql: Cql, tenant: int, user: int, after_seq: int) -> None:
+        self.floor = 0
+        self._cql = cql
+        self._owner = tenant, user
+        self._after_seq = after_seq
+        self._stored_floor = 0
+        self._spans: list[Span] = []  # newest first
+
+    @property
+    def start(self) -> int:
+        return max(self._after_seq, self.floor)
+
+    async def load(self, cutoff_ms: int | None, shown_seq: int) -> None:
+        """What arrived by `cutoff_ms` has expired, once every lane has shown it."""
+        await self._load_spans()
+        for span in self._spans:
+            if cutoff_ms is not None and span.opened_ms <= cutoff_ms:
+                async with aclosing(self._pages(_BACK, [span], 0, shown_seq, 256)) as pages:
+                    async for page in pages:
+                        for seq, entry in page:
+                            if _entries.arrival_of(entry) <= cutoff_ms:
+                                self.floor = seq
+                                return
+
+    def most(self) -> int:
+        """No more entries than this are above `start`."""
+        return sum(max(0, s.through_seq - max(s.after_seq, self.start)) for s in self._spans)
+
+    async def oldest(self, count: int, size: int) -> tuple[list[Row], bool]:
+        """At least so many entries, or one beyond so many bytes, and whether those are all."""
+        rows: list[Row] = []
+        spans, step = self._spans[::-1], min(count, 1_000)
+        async with aclosing(self._pages(_FORWARD, spans, 0, LAST_SEQ, step, check=True)) as pages:
+            async for page in pages:
+                rows += page
+                size -= sum(len(entry) - _entries.HEADER_BYTES for _, entry in page)
+                if len(rows) >= count or (size < 0 and len(rows) > 1):
+                    return rows, False
+        return rows, True
+
+    async def newest(self, count: int, after: int = 0, through: int = LAST_SEQ) -> list[int]:
+        """The sequences of up to so many entries, newest first."""
+        seqs: list[int] = []
+        step = min(count, _SEQS_PAGE)
+        async with aclosing(self._pages(_SEQS_BACK, self._spans, after, through, step)) as pages:
+            async for page in pages:
+                seqs += [seq for (seq,) in page]
+                if len(seqs) >= count:
+                    break
+        return seqs[:count]
+
+    async def save_floor(self) -> None:
+        """So that neither a clock set back nor a longer limit revives what a reader saw gone."""
+        if self.floor > self._stored_floor:
+            with failing_as(Unavailable):
+                await self._cql.write(_RAISE_FLOOR, self.floor, *self._owner)
+
+    async def _load_spans(self) -> None:
+        ceiling, wall_ms = LAST_SEQ, _entries.wall_ms()
+        async with aclosing(self._cql.rows(_PROOFS, *self._owner, page=_PROOFS_PAGE)) as pages:
+            async for page in pages:
+                for floor, bucket, proof in page:
+                    self.floor = self._stored_floor = max(self.floor, floor or 0)
+                    if proof is None:
+                        continue
+                    span = Span.of(bucket, proof)
+                    # Above a later bucket's start, this one has only part of a failed batch.
+                    span = replace(span, through_seq=min(span.through_seq, ceiling))
+                    ceiling = min(ceiling, span.after_seq)
+                    if span.through_seq > max(span.after_seq, self.start):
+                        if 0 < span.ends_ms <= wall_ms:
+                            self.floor = span.through_seq
+                            return
+                        self._spans.append(span)
+                    if min(ceiling, span.through_seq) <= self.start:
+                        return
+
+    async def _pages(
+        self, text: str, spans: list[Span], after: int, through: int, step: int, check: bool = False
+    ) -> AsyncGenerator[list[Row], None]:
+        for span in spans:
+            bounds = max(after, span.after_seq, self.start), min(through, span.through_seq)
+            if bounds[0] < bounds[1]:
+                place, found = (*self._owner, span.bucket), False
+                async with aclosing(self._cql.rows(text, *place, *bounds, page=step)) as pages:
+                    async for page in pages:
+                        found = found or bool(page)
+                        yield page
+                if check and not found:
+                    await self._check_bucket(place)
+
+    async def _check_bucket(self, place: Row) -> None:
+        if not await self._cql.read(f"{_SEQS_BACK} LIMIT 1", *place, 0, LAST_SEQ):
+            raise CorruptEntry(
+                "a mailbox's entries are missing, though their time has not come; rebuild the "
+                "mailboxes from the log, or restore from a backup"
+            )

@@ -1,0 +1,81 @@
+"""Recovery markers: the conversations in which a writer may have left something unpublished.
+
+A writer lists a whole batch's conversations in one row, its slot, and uses the slot again once
+they are confirmed. So recovery reads a few rows for each writer, and no queue of dead cells.
+"""
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+
+from qim_store._model.records import Codec, Record, encode
+from qim_store.scylla._cql import STORE, Cql
+
+ABANDONED_AFTER_S = 60.0
+
+_BUCKETS = 64
+_UNCONFIRMED_MAX = 16
+
+_PUT = (
+    "UPDATE $.commit_recovery USING TTL ? AND TIMESTAMP ? SET marker = ? "
+    f"WHERE store = {STORE} AND bucket = ? AND slot = ?"
+)
+_ALL = f"SELECT marker FROM $.commit_recovery WHERE store = {STORE} AND bucket IN ?"
+
+
+class Marker(Record, frozen=True):
+    slot: bytes
+    written_us: int  # the cell's timestamp; a slot's next is at least 2 higher
+    conversations: list[bytes]
+
+    def is_abandoned(self) -> bool:
+        return time.time() - self.written_us / 1e6 >= ABANDONED_AFTER_S
+
+
+_MARKERS = Codec(Marker)
+
+
+class Markers:
+    """A slot whose commit fails is never used again: it stays for recovery to find."""
+
+    def __init__(self, cql: Cql) -> None:
+        self._cql = cql
+        self._free: list[Marker] = []
+        self._unconfirmed: list[tuple[Marker, dict[bytes, int]]] = []
+
+    async def mark(self, conversations: list[bytes], earlier: Marker | None) -> Marker:
+        """Call it after reading their rows, and before each attempt to change them."""
+        earlier = earlier or (self._free.pop() if self._free else Marker(os.urandom(16), 0, []))
+        written_us = max(time.time_ns() // 1000, earlier.written_us + 2)
+        marker = Marker(earlier.slot, written_us, conversations)
+        await self._put(marker, 0, written_us, encode(marker))
+        return marker
+
+    def hold(self, marker: Marker, versions: Mapping[bytes, int]) -> None:
+        """Keep the slot as it is until these versions are confirmed."""
+        self._unconfirmed = [*self._unconfirmed[-_UNCONFIRMED_MAX:], (marker, dict(versions))]
+        self.confirmed({})
+
+    def confirmed(self, versions: Mapping[bytes, int]) -> None:
+        for marker, waiting in self._unconfirmed:
+            for key in waiting.keys() & versions.keys():
+                if waiting[key] <= versions[key]:
+                    del waiting[key]
+            if not waiting:
+                self._free.append(marker)
+        self._unconfirmed = [each for each in self._unconfirmed if each[1]]
+
+    async def everyones(self) -> list[Marker]:
+        rows = await self._cql.read(_ALL, list(range(_BUCKETS)))
+        return _MARKERS.many(marker for (marker,) in rows if marker)
+
+    async def clear(self, markers: Iterable[Marker]) -> None:
+        for marker in markers:  # a later use of the slot wins over this
+            await self._put(marker, 1, marker.written_us + 1, b"")
+
+    async def clear_free(self) -> None:
+        free, self._free = self._free, []
+        await self.clear(free)
+
+    async def _put(self, marker: Marker, ttl: int, timestamp: int, value: bytes) -> None:
+        await self._cql.write(_PUT, ttl, timestamp, value, marker.slot[0] % _BUCKETS, marker.slot)

@@ -1,0 +1,191 @@
+"""A commit reserves its keys, leaves a recovery marker, then swaps its conversation's row."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from qim_store._model import ids
+from qim_store._model.errors import OutcomeUnknown, QimError, Unavailable
+from qim_store.contracts import (
+    Commit,
+    CommitEvent,
+    Head,
+    Loaded,
+    MessageRecord,
+    MessageStore,
+    Transition,
+)
+from qim_store.scylla._conversations import Conversation, Conversations, Intent, Seen
+from qim_store.scylla._cql import Cql, each, failing_as, in_steps, pause, together
+from qim_store.scylla._markers import Marker, Markers
+from qim_store.scylla._registers import RACES_MAX, contended
+from qim_store.scylla._store import ScyllaStore
+
+_RECOVERY_STEP = 256
+_FINISH_S = 1.0
+
+
+class ScyllaMessageStore(ScyllaStore, MessageStore):
+    def attach(self, cql: Cql) -> None:
+        super().attach(cql)
+        self._rows = Conversations(cql, self._options.now_ms)
+        self._markers = Markers(cql)
+        self._batch: dict[bytes, Seen] = {}  # the last loaded: guesses, which only a swap confirms
+
+    async def load(self, conversations: Sequence[bytes], claim_keys: Sequence[bytes]) -> Loaded:
+        self._check_keys(conversations)
+        seen, claims = await together(
+            partial(each, self._rows.read, conversations),
+            partial(self._rows.claims.reservations, claim_keys),
+        )
+        if claims:
+            await each(self._rows.read, {claim.conversation for claim in claims.values()})
+            claims |= await self._rows.claims.receipts(claims)
+            # The conversations come last, so they show every event that a claim reflects.
+            seen = await each(self._rows.read, conversations)
+        self._batch = dict(zip(conversations, seen, strict=True))
+        return Loaded(
+            [own.row.head for own in seen],
+            [claims.get(key) for key in claim_keys],
+            [event for own in seen for event in own.row.unpublished],
+        )
+
+    async def commit(self, commits: Sequence[Commit], now_ms: int) -> Sequence[bool]:
+        self.backend.check_open()
+        with failing_as(Unavailable):  # reservations, markers and parts show nothing
+            seen = await each(self._before, commits)
+            live = {
+                commit.conversation: (commit, own)
+                for commit, own in zip(commits, seen, strict=True)
+                if own.version == commit.previous_version
+            }
+            wanted = {key: claim for c, _ in live.values() for key, claim in c.claims.items()}
+            taken, marker = await together(
+                partial(self._rows.claims.reserve, wanted, now_ms),
+                partial(self._markers.mark, list(live), None),
+            )
+            free = [(c, own) for c, own in live.values() if taken.isdisjoint(c.claims)]
+            intents = await each(self._rows.intent_of, [commit for commit, _ in free])
+        with failing_as(OutcomeUnknown):
+            attempts = [(*pair, intent) for pair, intent in zip(free, intents, strict=True)]
+            versions = await self._swap_all(attempts, marker)
+        return [commit.conversation in versions for commit in commits]
+
+    async def confirm(self, events: Sequence[CommitEvent]) -> None:
+        self.backend.check_open()
+        newest = dict(sorted((event.conversation, event.version) for event in events))
+        with failing_as(OutcomeUnknown):
+            await each(lambda item: self._confirm(*item), newest.items())
+        self._markers.confirmed(newest)
+
+    async def unpublished(self, limit: int) -> Sequence[CommitEvent]:
+        self.backend.check_open()
+        markers = await self._markers.everyones()
+        keys = list({key: None for marker in markers for key in marker.conversations})
+        events: list[CommitEvent] = []
+        for step in in_steps(keys, _RECOVERY_STEP):
+            for seen in await each(self._rows.read, step):
+                events += seen.row.unpublished
+            if len(events) >= limit:
+                return events[:limit]
+        if not events:
+            await each(self._retire, [marker for marker in markers if marker.is_abandoned()])
+        return events
+
+    async def heads(self, conversations: Sequence[bytes]) -> Sequence[Head | None]:
+        self._check_keys(conversations)
+        return [seen.row.head for seen in await each(self._rows.read, conversations)]
+
+    async def get(
+        self, refs: Sequence[tuple[bytes, int]], *, bodies: bool = False, latest: bool = False
+    ) -> Sequence[MessageRecord | None]:
+        self._check_keys([key for key, _ in refs])
+        return await self._rows.history.get(refs, bodies=bodies)
+
+    async def scan(
+        self, conversation: bytes, after: int, before: int, limit: int, *, newest_first: bool
+    ) -> Sequence[MessageRecord]:
+        self.backend.check_open()
+        self._check_scan(conversation, after, before, limit)
+        history = self._rows.history
+        return await history.scan(conversation, after, before, limit, newest_first=newest_first)
+
+    async def transitions(
+        self, pairs: Sequence[tuple[bytes, int]], *, latest: bool = False
+    ) -> Sequence[Sequence[Transition]]:
+        self._check_keys([key for key, _ in pairs])
+        return await self._rows.groups.transitions(pairs)
+
+    async def members_at(self, conversation: bytes, version: int) -> bytes:
+        self._check_keys([conversation])
+        return await self._rows.groups.members_at(conversation, version)
+
+    async def finish(self) -> None:
+        """Before closing. Recovery would clear these markers too, only later."""
+        with suppress(QimError, TimeoutError):
+            async with asyncio.timeout(_FINISH_S):
+                await self._markers.clear_free()
+
+    def _check_keys(self, conversations: Sequence[bytes]) -> None:
+        self.backend.check_open()
+        ids.check_keys(conversations)
+
+    async def _before(self, commit: Commit) -> Seen:
+        seen = self._batch.get(commit.conversation)
+        if seen is None or seen.version != commit.previous_version:
+            return await self._rows.read(commit.conversation)
+        return seen
+
+    async def _swap_all(
+        self, attempts: list[tuple[Commit, Seen, Intent]], marker: Marker
+    ) -> dict[bytes, int]:
+        """Returns the new versions of those that were stored."""
+        versions: dict[bytes, int] = {}
+
+        async def swap(attempt: tuple[Commit, Seen, Intent]) -> tuple[Commit, Seen, Intent] | None:
+            commit, before, intent = attempt
+            key = commit.conversation
+            row = Conversation(commit.head, [*before.row.unpublished, *commit.events], intent)
+            stored, seen = await self._rows.swap(key, before, row)
+            self._batch[key] = seen
+            if stored:
+                versions[key] = commit.head.version
+            elif seen.version == commit.previous_version:  # only confirmed, or fenced, meanwhile
+                return commit, seen, intent
+            else:
+                await self._rows.discard(intent)
+            return None
+
+        for _ in range(RACES_MAX):
+            if not (attempts := list(filter(None, await each(swap, attempts)))):
+                self._markers.hold(marker, versions)
+                return versions
+            marker = await self._markers.mark(marker.conversations, marker)
+        raise contended()
+
+    async def _confirm(self, key: bytes, version: int) -> None:
+        seen = self._batch.pop(key, None)
+        if seen is None or seen.version < version:
+            seen = await self._rows.read(key)
+        for attempt in range(RACES_MAX):
+            left = [event for event in seen.row.unpublished if event.version > version]
+            if len(left) == len(seen.row.unpublished):
+                return
+            stored, seen = await self._rows.swap(key, seen, Conversation(seen.row.head, left))
+            if stored:
+                return
+            if attempt:
+                await pause(attempt)
+        raise contended()
+
+    async def _retire(self, marker: Marker) -> None:
+        """Its writer may only be slow. Rewriting each row fails any swap that is still to come."""
+
+        async def fence(key: bytes) -> bool:
+            seen = await self._rows.read(key)
+            return not seen.row.unpublished and (await self._rows.swap(key, seen, seen.row))[0]
+
+        with suppress(OutcomeUnknown):
+            if all(await each(fence, marker.conversations)):
+                await self._markers.clear([marker])

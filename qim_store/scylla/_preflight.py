@@ -1,0 +1,63 @@
+"""Whether a cluster can keep the guarantees, judged from what it says about itself."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from qim_store._model.errors import ConfigError
+from qim_store._model.results import Durability
+from qim_store.scylla._settings import Settings
+
+REPLICAS = 3
+
+
+class Facts(Struct, frozen=True):
+    scylla: bool
+    datacenter: str
+    nodes: int  # in that datacenter
+    commitlog_sync: str | None  # None: the server does not say
+    replication: Mapping[str, str] | None = None  # None: there is no such keyspace
+    durable_writes: bool = True
+    tablets: bool = False
+
+
+def durability(facts: Facts, settings: Settings) -> Durability:
+    """Of the keyspace as it is, or as it would be made. Raises ConfigError, with every fix."""
+    fixes = _replication_fixes(facts)
+    if facts.tablets:
+        fixes.append("use a keyspace created with `tablets = {'enabled': false}`")
+    sync = facts.commitlog_sync or settings.declared_sync
+    synced = sync in ("batch", "group") and facts.durable_writes
+    if not facts.durable_writes:
+        fixes.append("set the keyspace's `durable_writes = true`")
+    if sync is None:
+        fixes.append(
+            "its settings can't be read, so add commitlog_sync=batch to the URL if it is so"
+        )
+    elif sync not in ("batch", "group"):
+        # Or a power cut could keep a watermark, and lose the entries below it.
+        fixes.append("set `commitlog_sync: batch` on every node")
+    if fixes and not settings.unsafe_dev:
+        raise ConfigError(
+            f"keyspace {settings.keyspace} could lose acknowledged messages: {'; '.join(fixes)}. "
+            "For development, add unsafe_dev=1 to the URL."
+        )
+    return Durability.SYNCED if synced else Durability.VOLATILE
+
+
+def _replication_fixes(facts: Facts) -> list[str]:
+    if facts.replication is None:
+        if facts.nodes < REPLICAS:
+            return [f"run {REPLICAS} nodes or more in {facts.datacenter}, not {facts.nodes}"]
+        return []
+    factor = facts.replication.get(facts.datacenter, "")
+    if (
+        facts.replication["class"].endswith("NetworkTopologyStrategy")
+        and factor.isdigit()
+        and int(factor) >= REPLICAS
+    ):
+        return []
+    return [
+        f"give it NetworkTopologyStrategy with a replication factor of {REPLICAS} in "
+        f"{facts.datacenter}, so that LOCAL_QUORUM outlives a node"
+    ]

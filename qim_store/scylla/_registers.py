@@ -1,0 +1,144 @@
+"""Values that change by compare-and-set, where a write in doubt can be told from a rival's.
+
+A row's revision is the random tokens of its last few writes, newest first.
+"""
+
+import asyncio
+import copy
+import os
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from msgspec import Struct
+
+from qim_store._model.errors import OutcomeUnknown, Overloaded, QimError
+from qim_store._model.records import Codec, R, encode
+from qim_store.scylla._cql import STORE, Cql, failing_as, pause
+
+T = TypeVar("T")
+
+RACES_MAX = 32
+
+_TOKEN_BYTES = 8
+_REVISION_BYTES = 6 * _TOKEN_BYTES
+_RESENDS_MAX = 8
+
+
+class Cell(Struct, frozen=True, gc=False):
+    revision: bytes | None = None
+    value: bytes | None = None
+
+
+class Registers:
+    def __init__(self, cql: Cql, table: str) -> None:
+        self._cql = cql
+        row = f"WHERE store = {STORE} AND name = ?"
+        self._read = f"SELECT revision, value FROM $.{table} {row}"
+        self._swap = f"UPDATE $.{table} SET revision = ?, value = ? {row} IF revision = ?"
+
+    async def read(self, name: bytes, *, serial: bool = False) -> Cell:
+        rows = await self._cql.read(self._read, name, serial=serial)
+        return Cell(*rows[0]) if rows else Cell()
+
+    async def swap(self, name: bytes, before: Cell, value: bytes) -> tuple[bool, Cell]:
+        """Whether it was stored, and the cell as it was last seen."""
+        token = os.urandom(_TOKEN_BYTES)
+        after = Cell((token + (before.revision or b""))[:_REVISION_BYTES], value)
+        write = [(after.revision, value, name, before.revision)]
+        try:
+            if await self._cql.write_if(self._swap, write):
+                return True, after
+            return False, await self.read(name, serial=True)
+        except OutcomeUnknown as error:
+            doubt = error
+        with failing_as(OutcomeUnknown):
+            for attempt in range(_RESENDS_MAX):
+                now = await self.read(name, serial=True)
+                if now.revision != before.revision:
+                    return _was_applied(token, before, now, doubt), now
+                # The first copy may still be on its way. Only one of the two can apply.
+                await pause(attempt)
+                try:
+                    if await self._cql.write_if(self._swap, write):
+                        return True, after
+                except OutcomeUnknown as error:
+                    doubt = error
+        raise doubt
+
+
+def _was_applied(token: bytes, before: Cell, now: Cell, doubt: OutcomeUnknown) -> bool:
+    history = now.revision or b""
+    tokens = [history[at : at + _TOKEN_BYTES] for at in range(0, len(history), _TOKEN_BYTES)]
+    if token in tokens:
+        return True
+    if len(history) < _REVISION_BYTES or (before.revision or b"")[:_TOKEN_BYTES] in tokens:
+        return False
+    raise doubt  # too much has been written since
+
+
+def contended() -> Overloaded:
+    return Overloaded("other writers keep changing this row; try again")
+
+
+class _Change(Generic[R]):
+    def __init__(self, rule: Callable[[R], tuple[R, Any]]) -> None:
+        self.rule = rule
+        self.done = False
+        self.outcome: Any = None
+
+
+class Register(Generic[R]):
+    """One record. This process's changes take turns, and those that wait share one write."""
+
+    def __init__(self, registers: Registers, name: bytes, codec: Codec[R], empty: R) -> None:
+        self._registers = registers
+        self._name = name
+        self._codec = codec
+        self._empty = empty
+        self._waiting: list[_Change[R]] = []
+        self.turn = asyncio.Lock()
+
+    async def read(self) -> tuple[Cell, R]:
+        cell = await self._registers.read(self._name)
+        return cell, self._empty if cell.value is None else self._codec.one(cell.value)
+
+    async def swap(self, before: Cell, record: R) -> bool:
+        """For whoever holds `turn`."""
+        return (await self._registers.swap(self._name, before, encode(record)))[0]
+
+    async def change(self, rule: Callable[[R], tuple[R, T]]) -> T:
+        """`rule` gives the next record and the answer. It may be run more than once."""
+        self._waiting.append(change := _Change(rule))
+        try:
+            async with self.turn:
+                if not change.done:
+                    await self._apply([each for each in self._waiting if not each.done])
+        finally:
+            self._waiting.remove(change)
+        if isinstance(change.outcome, QimError):
+            raise change.outcome
+        answer: T = change.outcome
+        return answer
+
+    async def _apply(self, changes: list[_Change[R]]) -> None:
+        try:
+            await self._store(changes)
+        except QimError as error:
+            for change in changes:
+                change.outcome = copy.copy(error)
+        for change in changes:
+            change.done = True
+
+    async def _store(self, changes: list[_Change[R]]) -> None:
+        for attempt in range(RACES_MAX):
+            cell, before = await self.read()
+            record = before
+            for change in changes:
+                try:
+                    record, change.outcome = change.rule(record)
+                except QimError as error:
+                    change.outcome = error
+            if record == before or await self.swap(cell, record):
+                return
+            await pause(attempt)
+        raise contended()

@@ -1,0 +1,112 @@
+"""Leases and facts. A lease's time is read from the clocks of the processes that want it."""
+
+import math
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from qim_store._model.records import Codec, Record
+from qim_store.contracts import Lease, ShardRegistry
+from qim_store.scylla._cql import STORE, Cql, each
+from qim_store.scylla._registers import RACES_MAX, Register, Registers, contended
+from qim_store.scylla._store import ScyllaStore
+
+_ATTEND = f"UPDATE $.attendance USING TTL ? SET until_ms = ? WHERE store = {STORE} AND owner = ?"
+_ATTENDING = f"SELECT owner, until_ms FROM $.attendance WHERE store = {STORE}"
+
+_NUMBERS_IN_A_ROW = 16
+_HEADROOM = 1.5  # a lease is stored for longer than asked, so that most renewals write nothing
+
+
+class Leases(Record, frozen=True):
+    """Those of neighbouring shards share a row, and so a conditional write."""
+
+    epoch: int
+    held: dict[str, tuple[bytes, int, int]]  # by name: owner, epoch, until when
+
+
+_LEASES = Codec(Leases)
+
+
+class ScyllaRegistry(ScyllaStore, ShardRegistry):
+    def attach(self, cql: Cql) -> None:
+        super().attach(cql)
+        self._registers = Registers(cql, "registry")
+        self._rows: dict[int, Register[Leases]] = {}
+
+    async def acquire(self, name: str, owner: bytes, ttl_s: float) -> Lease | None:
+        return (await self.acquire_many([name], owner, ttl_s))[0]
+
+    async def acquire_many(
+        self, names: Sequence[str], owner: bytes, ttl_s: float
+    ) -> Sequence[Lease | None]:
+        self.backend.check_open()
+        by_row: dict[Register[Leases], list[str]] = {}
+        for name in names:
+            by_row.setdefault(self._row_of(name), []).append(name)
+        rule = partial(_acquire, owner, math.ceil(ttl_s * 1000))
+        answers = await each(lambda row: row.change(partial(rule, by_row[row])), by_row)
+        leases = {lease.name: lease for answer in answers for lease in answer}
+        return [leases.get(name) for name in names]
+
+    async def release(self, lease: Lease) -> None:
+        def rule(row: Leases) -> tuple[Leases, None]:
+            gone = lease.name, lease.owner, lease.epoch
+            held = {name: own for name, own in row.held.items() if (name, *own[:2]) != gone}
+            return Leases(row.epoch, held), None
+
+        self.backend.check_open()
+        await self._row_of(lease.name).change(rule)
+
+    async def attend(self, owner: bytes, ttl_s: float) -> Sequence[bytes]:
+        self.backend.check_open()
+        until_ms = _wall_ms() + math.ceil(ttl_s * 1000) if ttl_s else 0
+        await self._cql.write(_ATTEND, math.ceil(ttl_s) + 1, until_ms, owner)
+        now_ms, rows = _wall_ms(), await self._cql.read(_ATTENDING)
+        return sorted(
+            {name for name, until in rows if until > now_ms} | ({owner} if ttl_s else set())
+        )
+
+    async def fact(self, name: str) -> bytes | None:
+        self.backend.check_open()
+        return (await self._registers.read(_fact(name))).value
+
+    async def swap_fact(self, name: str, expected: bytes | None, value: bytes) -> bool:
+        self.backend.check_open()
+        cell = await self._registers.read(_fact(name))
+        for _ in range(RACES_MAX):
+            if cell.value != expected:
+                return False
+            stored, cell = await self._registers.swap(_fact(name), cell, value)
+            if stored:
+                return True
+        raise contended()
+
+    def _row_of(self, name: str) -> Register[Leases]:
+        number = name.rpartition("/")[2]
+        row = int(number) // _NUMBERS_IN_A_ROW if number.isdecimal() else 0
+        if row not in self._rows:
+            self._rows[row] = Register(self._registers, b"leases/%d" % row, _LEASES, Leases(0, {}))
+        return self._rows[row]
+
+
+def _acquire(
+    owner: bytes, ttl_ms: int, names: list[str], row: Leases
+) -> tuple[Leases, list[Lease]]:
+    now_ms, epoch, held = _wall_ms(), row.epoch, dict(row.held)
+    own = [n for n in names if n not in held or held[n][0] == owner or held[n][2] <= now_ms]
+    if any(n not in held or held[n][0] != owner or held[n][2] < now_ms + ttl_ms for n in own):
+        for name in own:
+            is_new = name not in held or held[name][0] != owner
+            epoch += is_new
+            until_ms = now_ms + math.ceil(_HEADROOM * ttl_ms)
+            held[name] = owner, epoch if is_new else held[name][1], until_ms
+    return Leases(epoch, held), [Lease(name, owner, held[name][1]) for name in own]
+
+
+def _fact(name: str) -> bytes:
+    return b"fact/" + name.encode()
+
+
+def _wall_ms() -> int:
+    return time.time_ns() // 1_000_000

@@ -1,0 +1,168 @@
+"""The tables. docs/scylla.md says what each holds.
+
+A table takes conditional writes or plain ones, never both: a plain write would pass Paxos by.
+"""
+
+from typing import Any
+
+from qim_store._model.errors import ConfigError
+from qim_store.scylla._cql import Cql
+
+VERSION = 1
+
+# Of two cells with one timestamp, both servers keep the larger value. So a fixed-width number
+# written this way only rises, whatever order its writes come in.
+RISING = "USING TIMESTAMP 1"
+
+_TTL_MAX_S = 630_720_000
+_LAST_EXPIRY_S = 2_145_916_800  # Cassandra refuses one after January 2038
+
+_REGISTER = "store bigint, name blob, revision blob, value blob, PRIMARY KEY ((store, name))"
+_DAILY = (
+    "compaction = {'class': 'TimeWindowCompactionStrategy', 'compaction_window_unit': 'DAYS', "
+    "'compaction_window_size': 1}"
+)
+_LEVELED = "compaction = {'class': 'LeveledCompactionStrategy'}"
+_BRIEF = "gc_grace_seconds = 10800"  # nothing in it does harm by coming back
+
+# Name: columns, and options. `schema_version` comes last, so its row means that all are there.
+TABLES = {
+    "store": (_REGISTER, ""),
+    "registry": (_REGISTER, _LEVELED),
+    "attendance": (
+        "store bigint, owner blob, until_ms bigint, PRIMARY KEY (store, owner)",
+        _BRIEF,
+    ),
+    "conversation_sequence": (_REGISTER, _LEVELED),
+    "message_commit": (
+        "store bigint, sender blob, name blob, claim blob, PRIMARY KEY ((store, sender), name)",
+        _BRIEF,
+    ),
+    "message_receipt": (
+        "store bigint, conversation blob, name blob, message_id blob, claim blob, "
+        "PRIMARY KEY ((store, conversation), name, message_id)",
+        _BRIEF,
+    ),
+    "message_intent": (
+        "store bigint, intent blob, part int, records blob, PRIMARY KEY ((store, intent, part))",
+        "",
+    ),
+    "commit_recovery": (
+        "store bigint, bucket int, slot blob, marker blob, PRIMARY KEY ((store, bucket), slot)",
+        _BRIEF,
+    ),
+    "message_record": (
+        "store bigint, conversation blob, bucket bigint, seq bigint, record blob, "
+        "PRIMARY KEY ((store, conversation, bucket), seq)",
+        "",
+    ),
+    "message_body": (
+        "store bigint, conversation blob, seq bigint, record blob, "
+        "PRIMARY KEY ((store, conversation, seq))",
+        "",
+    ),
+    "history_index": (
+        "store bigint, conversation blob, bucket bigint, "
+        "PRIMARY KEY ((store, conversation), bucket)",
+        "",
+    ),
+    "group_member": (
+        "store bigint, conversation blob, user bigint, seq bigint, transition blob, "
+        "PRIMARY KEY ((store, conversation), user, seq)",
+        "",
+    ),
+    "group_change": (
+        "store bigint, conversation blob, seq bigint, joined boolean, users blob, "
+        "PRIMARY KEY ((store, conversation), seq)",
+        "",
+    ),
+    "group_roster": (
+        "store bigint, conversation blob, roster blob, PRIMARY KEY ((store, conversation))",
+        "",
+    ),
+    "shard_state": (_REGISTER, _LEVELED),
+    "dispatch_progress": (
+        "store bigint, shard int, dispatch_id blob, filing blob, filed boolean, "
+        "PRIMARY KEY ((store, shard, dispatch_id), filing)",
+        f"{_DAILY} AND {_BRIEF} AND bloom_filter_fp_chance = 0.001",
+    ),
+    "dispatch_batch": (
+        "store bigint, filing blob, progress blob, PRIMARY KEY ((store, filing))",
+        f"{_DAILY} AND {_BRIEF}",
+    ),
+    "mailbox_entry": (
+        "store bigint, tenant bigint, user bigint, bucket bigint, seq bigint, entry blob, "
+        "PRIMARY KEY ((store, tenant, user, bucket), seq)",
+        f"{_DAILY} AND {_BRIEF}",
+    ),
+    "mailbox_retention_bucket": (
+        "store bigint, tenant bigint, user bigint, bucket bigint, proof blob, floor bigint STATIC, "
+        "PRIMARY KEY ((store, tenant, user), bucket)",
+        f"CLUSTERING ORDER BY (bucket DESC) AND {_LEVELED}",
+    ),
+    "user_conversation_state": (
+        "store bigint, tenant bigint, user bigint, conversation blob, listed boolean, "
+        "PRIMARY KEY ((store, tenant, user), conversation)",
+        _LEVELED,
+    ),
+    "read_position": (
+        "store bigint, user bigint, conversation blob, seq bigint, "
+        "PRIMARY KEY ((store, user), conversation)",
+        _LEVELED,
+    ),
+    "session_checkpoint": (
+        "store bigint, shard int, log_offset bigint, PRIMARY KEY ((store, shard))",
+        _LEVELED,
+    ),
+    "schema_version": ("name text PRIMARY KEY, version int", ""),
+}
+
+_HAS_VERSION = (
+    "SELECT table_name FROM system_schema.tables "
+    "WHERE keyspace_name = ? AND table_name = 'schema_version'"
+)
+_VERSION = "SELECT version FROM $.schema_version WHERE name = 'qim-store'"
+_SET_VERSION = f"UPDATE $.schema_version {RISING} SET version = ? WHERE name = 'qim-store'"
+
+
+def ttl_for(seconds: float, wall_s: float) -> int:
+    """0, which is for ever, where the servers can't count that far."""
+    ttl = max(1, int(seconds))
+    return ttl if ttl <= _TTL_MAX_S and wall_s + ttl < _LAST_EXPIRY_S else 0
+
+
+def keyspace_statement(keyspace: str, datacenter: str, replicas: int, *, scylla: bool) -> str:
+    place = datacenter.replace("'", "''")
+    return (
+        f'CREATE KEYSPACE IF NOT EXISTS "{keyspace}" WITH replication = '
+        f"{{'class': 'NetworkTopologyStrategy', '{place}': {replicas}}}"
+        + (" AND tablets = {'enabled': false}" if scylla else "")
+    )
+
+
+def table_statements(keyspace: str) -> list[str]:
+    return [
+        f'CREATE TABLE IF NOT EXISTS "{keyspace}".{name} ({columns}){options and " WITH "}{options}'
+        for name, (columns, options) in TABLES.items()
+    ]
+
+
+async def is_set_up(cql: Cql) -> bool:
+    rows = await cql.read(_HAS_VERSION, cql.settings.keyspace) and await cql.read(_VERSION)
+    if rows and rows[0][0] != VERSION:
+        raise ConfigError(
+            f"keyspace {cql.settings.keyspace} has schema version {rows[0][0]}, and this "
+            f"qim-store knows {VERSION}; upgrade qim-store"
+        )
+    return bool(rows)
+
+
+async def set_up(cql: Cql) -> None:
+    """Every step can be repeated, so the next open finishes one that was cut short."""
+
+    def create(session: Any) -> None:
+        for statement in table_statements(cql.settings.keyspace):
+            session.execute(statement, timeout=60)
+
+    await cql.blocking(create)
+    await cql.write(_SET_VERSION, VERSION)

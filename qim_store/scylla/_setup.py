@@ -1,0 +1,98 @@
+"""Finding a store, or making it: the keyspace, its tables, and the store's row."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from qim_store._model.constants import MAILBOX_SHARD_COUNT_DEFAULT
+from qim_store._model.errors import ConfigError, CorruptEntry, NotFound
+from qim_store._model.records import Codec, Record, encode
+from qim_store._model.results import Durability
+from qim_store.contracts import BackendOptions
+from qim_store.scylla import _driver, _preflight, _schema
+from qim_store.scylla._cql import Cql
+from qim_store.scylla._preflight import Facts
+from qim_store.scylla._registers import Registers
+
+_KEYSPACE = (
+    "SELECT replication, durable_writes FROM system_schema.keyspaces WHERE keyspace_name = ?"
+)
+_IS_SCYLLA = (
+    "SELECT table_name FROM system_schema.tables "
+    "WHERE keyspace_name = 'system_schema' AND table_name = 'scylla_keyspaces'"
+)
+_TABLETS = "SELECT initial_tablets FROM system_schema.scylla_keyspaces WHERE keyspace_name = ?"
+_SYNC = "SELECT value FROM {} WHERE name = 'commitlog_sync'"
+
+
+class Layout(Record, frozen=True):
+    identity: bytes  # its first 8 bytes are the store's number, in every partition key
+    shards: int
+
+
+_LAYOUTS = Codec(Layout)
+
+
+async def find_or_create(cql: Cql, options: BackendOptions) -> tuple[Layout, Durability]:
+    settings, facts = cql.settings, await _facts(cql)
+    exists = facts.replication is not None and await _schema.is_set_up(cql)
+    if not (exists or options.create):
+        raise NotFound(f"keyspace {settings.keyspace} holds no store")
+    durability = _preflight.durability(facts, settings)
+    if not exists:
+        await _create_schema(cql, facts)
+    stores, name = Registers(cql, "store"), settings.prefix.encode()
+    cell = await stores.read(name)
+    if cell.value is None:
+        if not options.create:
+            raise NotFound(f"keyspace {settings.keyspace} has no store with this prefix")
+        shards = options.shard_count(stored=None, default=MAILBOX_SHARD_COUNT_DEFAULT)
+        _, cell = await stores.swap(name, cell, encode(Layout(os.urandom(16), shards)))
+    return _LAYOUTS.one(cell.value or b""), durability
+
+
+async def _create_schema(cql: Cql, facts: Facts) -> None:
+    settings = cql.settings
+    if not settings.may_create:
+        # Cassandra can split a table in two if several nodes are asked to create it at once.
+        raise ConfigError(
+            f"keyspace {settings.keyspace} is not set up; open it once, from one process, with "
+            "create=1 in the URL"
+        )
+
+    def create_keyspace(session: Any) -> None:
+        replicas = min(_preflight.REPLICAS, facts.nodes)
+        place = settings.keyspace, facts.datacenter
+        session.execute(_schema.keyspace_statement(*place, replicas, scylla=facts.scylla))
+        _driver.learn_replicas(session, settings)
+
+    if facts.replication is None:
+        await cql.blocking(create_keyspace)
+    await _schema.set_up(cql)
+
+
+async def _facts(cql: Cql) -> Facts:
+    datacenter, nodes = await cql.blocking(_local_nodes)
+    if not nodes:
+        raise ConfigError(f"the cluster has no node in datacenter {datacenter!r}; check dc=")
+    scylla, sync = bool(await cql.read(_IS_SCYLLA)), None
+    with suppress(ConfigError, CorruptEntry):  # no grant, or no such table
+        table = "system.config" if scylla else "system_views.settings"
+        for (value,) in await cql.read(_SYNC.format(table)):
+            sync = value.strip('"')
+    facts = Facts(scylla, datacenter, nodes, sync)
+    for replication, durable_writes in await cql.read(_KEYSPACE, cql.settings.keyspace):
+        rows = await cql.read(_TABLETS, cql.settings.keyspace) if scylla else []
+        tablets = any(count is not None for (count,) in rows)
+        facts = replace(
+            facts, replication=dict(replication), durable_writes=durable_writes, tablets=tablets
+        )
+    return facts
+
+
+def _local_nodes(session: Any) -> tuple[str, int]:
+    datacenter = _driver.local_datacenter(session)
+    hosts = session.cluster.metadata.all_hosts()
+    return datacenter, sum(host.datacenter == datacenter for host in hosts)

@@ -1,0 +1,199 @@
+"""Writes to one mailbox shard. Plain writes come first, and one swap of its row shows them.
+
+An owner that is fenced midway has only written what the next one will write, since an offset of
+the log always holds the same dispatch.
+"""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from msgspec.structs import replace
+
+from qim_store._model import fusing, ids, watermarks
+from qim_store._model.errors import OutcomeUnknown, QimError, Unavailable
+from qim_store._model.records import Codec, Record
+from qim_store._model.shard_state import Progress, ShardState
+from qim_store.contracts import (
+    AppendMailboxBatch,
+    BackendOptions,
+    Delivery,
+    DispatchManifest,
+    DispatchReceipt,
+    Fence,
+    LaneWatermark,
+    WatermarkAdvance,
+)
+from qim_store.scylla import _entries, _progress
+from qim_store.scylla._buckets import Bucket
+from qim_store.scylla._cql import Cql, pause
+from qim_store.scylla._entries import Posting
+from qim_store.scylla._registers import RACES_MAX, Register, Registers, contended
+
+
+class Begun(Record, frozen=True):
+    progress: Progress
+    bucket: Bucket
+    arrived_ms: int
+
+
+class ShardRow(Record, frozen=True):
+    state: ShardState
+    bucket: Bucket | None
+    begun: Mapping[bytes, Begun]  # dispatches taken step by step, until they are filed
+
+    def begun_seq(self) -> int:
+        return ids.mailbox_seq(self.state.shard_epoch, 0) + self.state.begun_offset
+
+    def finished(self) -> dict[bytes, Progress]:
+        unpassed = {name for _, name, _ in self.state.unpassed}
+        return {name: own.progress for name, own in self.begun.items() if name not in unpassed}
+
+
+_ROWS = Codec(ShardRow)
+
+
+class Shard:
+    def __init__(self, cql: Cql, number: int, options: BackendOptions) -> None:
+        self._cql = cql
+        self._number = number
+        self._options = options
+        empty = ShardRow(ShardState(), None, {})
+        self._row = Register(Registers(cql, "shard_state"), number.to_bytes(2), _ROWS, empty)
+
+    async def state(self) -> ShardState:
+        return (await self._row.read())[1].state
+
+    async def lane_watermarks(self, shard: int) -> list[LaneWatermark]:
+        return watermarks.unpack((await self.state()).packed_watermarks)
+
+    async def progress(self, name: bytes) -> Progress | None:
+        return (await self._known((await self._row.read())[1], [name])).get(name)
+
+    async def claim(self, shard_epoch: int | None) -> ShardState:
+        return await self._change(lambda state: state.claimed(os.urandom(16), shard_epoch))
+
+    async def advance_watermark(self, advance: WatermarkAdvance) -> None:
+        await self._change(lambda state: state.advanced(advance))
+
+    async def forget(self, before_offset: int) -> None:
+        await self._change(lambda state: state.forgetting(before_offset))
+
+    async def begin_all(
+        self, fence: Fence, manifests: Sequence[DispatchManifest]
+    ) -> list[DispatchReceipt]:
+        async with self._row.turn:
+            for attempt in range(RACES_MAX):
+                cell, row = await self._row.read()
+                row.state.check_fence(fence)
+                known = await self._known(row, [manifest.dispatch_id for manifest in manifests])
+                after, receipts, refusal = self._begin(row, manifests, known)
+                if after.state is not row.state:
+                    await self._cql.write_all(_progress.filing(self._number, row.finished()))
+                if after.state is row.state or await self._row.swap(cell, after):
+                    if refusal is not None:
+                        raise refusal
+                    return receipts
+                await pause(attempt)
+        raise contended()
+
+    async def append_all(self, chunks: Sequence[AppendMailboxBatch]) -> None:
+        if not chunks:
+            return
+        _, row = await self._row.read()
+        known = await self._known(row, [chunk.dispatch_id for chunk in chunks])
+        pending = [c for c in chunks if row.state.append(c, known.get(c.dispatch_id))]
+        postings = [
+            Posting(begun.bucket, begun.arrived_ms, c.mailbox_seq, c.tenant_id, users, c.payload)
+            for c in pending
+            for begun, users in [(row.begun[c.dispatch_id], c.recipients.tobytes())]
+        ]
+        if pending:
+            await _entries.put(self._cql, postings)
+            await self._cql.write_all(_entries.proofs(postings))
+            await self._row.change(partial(_appended, pending))
+
+    async def apply(self, fence: Fence, deliveries: Sequence[Delivery]) -> Sequence[int] | None:
+        """The fused step. None means that it showed nothing, and the lanes must go one by one."""
+        last = deliveries[-1].log_offset
+        async with self._row.turn:
+            for _ in range(RACES_MAX):
+                cell, row = await self._row.read()
+                row.state.check_fence(fence)
+                if row.state.unpassed:
+                    return None
+                if (bucket := self._bucket(row)) != row.bucket:
+                    # Stored before it is used: a bucket that lost its swap would hide another.
+                    await self._row.swap(cell, replace(row, bucket=bucket))
+                    continue
+                names = [delivery.dispatch_id for delivery in deliveries]
+                known = await self._known(row, names)
+                fused = fusing.sort_out(row.state, deliveries, list(map(known.get, names)))
+                if fused is None or last <= row.state.begun_offset:
+                    return None if fused is None else fused.mailbox_seqs
+                state = row.state.passed(last, self._options.now_ms())
+                try:
+                    await self._write(row, bucket, state.arrived_ms, fused)
+                except (Unavailable, OutcomeUnknown):  # perhaps only some users' replicas are down
+                    return None
+                if await self._row.swap(cell, ShardRow(state, bucket, {})):
+                    return fused.mailbox_seqs
+        raise contended()
+
+    async def _write(
+        self, row: ShardRow, bucket: Bucket, arrived_ms: int, fused: fusing.Fused
+    ) -> None:
+        base, postings, progress = ids.mailbox_seq(row.state.shard_epoch, 0), [], row.finished()
+        for d in fused.fresh:
+            seq, users = base + d.log_offset, d.recipients.tobytes()
+            postings.append(Posting(bucket, arrived_ms, seq, d.tenant_id, users, d.payload))
+            progress[d.dispatch_id] = Progress(d.digest, seq, seq)
+        await _entries.put(self._cql, postings)
+        filing = _progress.filing(self._number, progress | fused.repeats)
+        await self._cql.write_all(_entries.proofs(postings) + filing)
+
+    def _begin(
+        self, row: ShardRow, manifests: Sequence[DispatchManifest], known: dict[bytes, Progress]
+    ) -> tuple[ShardRow, list[DispatchReceipt], QimError | None]:
+        """Those before one that is refused are begun all the same."""
+        state, bucket, now_ms = row.state, self._bucket(row), self._options.now_ms()
+        finished, receipts, refusal = row.finished(), [], None
+        begun = {name: own for name, own in row.begun.items() if name not in finished}
+        for manifest in manifests:
+            name, before = manifest.dispatch_id, state
+            try:
+                state, progress = state.begin(manifest, known.get(name), now_ms)
+            except QimError as error:
+                refusal = error
+                break
+            receipts.append(progress.receipt(fresh=state is not before and name not in known))
+            if state is not before:
+                first = begun.get(name) or Begun(progress, bucket, state.arrived_ms)
+                begun[name], known[name] = replace(first, progress=progress), progress
+        return ShardRow(state, bucket, begun), receipts, refusal
+
+    def _bucket(self, row: ShardRow) -> Bucket:
+        now_ms = max(row.state.arrived_ms, self._options.now_ms())
+        wall_ms, retention_ms = _entries.wall_ms(), self._options.mailbox_retention_ms
+        if row.bucket is not None and row.bucket.takes(now_ms, wall_ms, retention_ms):
+            return row.bucket
+        number = max(wall_ms, row.bucket.number + 1 if row.bucket else 0)
+        return Bucket(number, row.begun_seq(), now_ms, retention_ms)
+
+    async def _known(self, row: ShardRow, names: Sequence[bytes]) -> dict[bytes, Progress]:
+        others = [name for name in names if name not in row.begun]
+        found = await _progress.look_up(self._cql, self._number, others, row.begun_seq())
+        found |= {name: row.begun[name].progress for name in names if name in row.begun}
+        return {name: own for name, own in found.items() if row.state.remembered(own)}
+
+    async def _change(self, rule: Callable[[ShardState], ShardState]) -> ShardState:
+        return await self._row.change(lambda row: (replace(row, state=(s := rule(row.state))), s))
+
+
+def _appended(chunks: Sequence[AppendMailboxBatch], row: ShardRow) -> tuple[ShardRow, None]:
+    state, begun = row.state, dict(row.begun)
+    for chunk in chunks:
+        own = begun.get(chunk.dispatch_id)
+        if own is not None and (changed := state.append(chunk, own.progress)) is not None:
+            state, begun[chunk.dispatch_id] = changed[0], replace(own, progress=changed[1])
+    return ShardRow(state, row.bucket, begun), None

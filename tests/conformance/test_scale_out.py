@@ -1,0 +1,63 @@
+from datetime import timedelta
+
+import pytest
+
+from qim_store._pipeline import archiver
+from qim_store.testing import Conformance
+from tests.kafka.support import drop_topics
+from tests.redis_lua.servers import running, url_of
+from tests.scylla.support import forget_store
+from tests.services.shared import kafka_url, scylla_url
+
+
+class WithKafka(Conformance):
+    """The servers are shared, so the tests that restore a copy are in tests/scale_out."""
+
+    __test__ = False
+
+    @pytest.fixture(autouse=True)
+    def drop_the_topics(self, harness):
+        yield
+        harness.close()
+        for each in harness, *harness._siblings:
+            drop_topics(each._name)
+
+    def wipe(self, path, name):
+        drop_topics(name)
+        forget_store(scylla_url(name))
+
+
+class TestCassandraAndKafka(WithKafka):
+    __test__ = True
+    model_seed = 9
+    model_runs = 3
+
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def find_servers(cls):
+        cls.url, cls.options = scylla_url(), {"log": kafka_url(), "shards": 2}
+
+
+class TestRedisKafkaAndArchive(WithKafka):
+    __test__ = True
+    model_seed = 10
+    model_runs = 3
+
+    @pytest.fixture(scope="class", autouse=True)
+    @classmethod
+    def start_servers(cls, tmp_path_factory):
+        """Messages leave Redis at once, so that reads meet them in either tier and in between."""
+        with running(tmp_path_factory.mktemp("redis"), 1) as cls.servers:
+            cls.url = url_of(cls.servers, "prefix={name}")
+            cls.options = {"log": kafka_url(), "archive": scylla_url(), "shards": 2}
+            cls.options["archive_after"] = timedelta(0)
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(archiver, "DROP_EVERY_S", 0.02)
+                yield
+
+    def teardown_method(self):
+        self.servers[0].command("FLUSHALL")
+
+    def wipe(self, path, name):
+        super().wipe(path, name)
+        self.servers[0].command("FLUSHALL")
