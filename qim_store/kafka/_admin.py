@@ -3,8 +3,10 @@
 import asyncio
 import concurrent.futures
 import copy
+import threading
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -27,6 +29,8 @@ class Admin(ClientThread):
         super().__init__("admin")
         self._driver = driver
         self._client: AdminClient | None = None
+        self._swapping = threading.Lock()
+        self._misled = False
         self._made: Future[QimError | None] = Future()
         self._pending: set[Future[Any]] = set()
         self._trouble: tuple[float, KafkaError] | None = None  # the last failed connection
@@ -50,6 +54,8 @@ class Admin(ClientThread):
                 error = failure.args[0]
             if self._stopping:
                 raise closed()
+            # After a restore. A client never goes back to an earlier leader epoch.
+            self._misled |= error.code() == KafkaError.UNKNOWN_LEADER_EPOCH
             if is_refusal(error) or monotonic() + 2 * pause_s >= deadline:
                 raise self._driver.failure(doing, self._trouble_since(began) or error)
             await asyncio.sleep(pause_s)
@@ -67,9 +73,10 @@ class Admin(ClientThread):
             await self._wait(self._made, began, deadline)
         if (refusal := self._made.result()) is not None:
             raise copy.copy(refusal)
-        if self._stopping or self._client is None:
-            raise closed()
-        parts = request(self._client, max(deadline - monotonic(), _TICK_S))
+        with self._swapping:
+            if self._stopping or self._client is None:
+                raise closed()
+            parts = request(self._client, max(deadline - monotonic(), _TICK_S))
         for part in parts.values():
             self._pending.add(part)
             part.add_done_callback(self._pending.discard)
@@ -109,15 +116,29 @@ class Admin(ClientThread):
 
     def _run(self) -> None:
         try:
-            self._client = self._driver.client(AdminClient, {"error_cb": self._note})
+            self._replace(self._new_client())
         except QimError as refusal:
             self._made.set_result(refusal)
             return
         self._made.set_result(None)
-        with self._client:
-            while self._wanted():
+        try:
+            while self._wanted() and self._client is not None:
                 self._client.poll(0)  # for the log and `_note`
                 self._work.wait(_TICK_S)
                 self._work.clear()
-            concurrent.futures.wait(self._pending.copy(), _FINISH_AT_CLOSE_S)
-        self._client = None
+                if self._misled:
+                    with suppress(QimError):  # the next request asks for one again
+                        self._replace(self._new_client())
+                    self._misled = False
+        finally:
+            self._replace(None)
+
+    def _new_client(self) -> AdminClient:
+        return self._driver.client(AdminClient, {"error_cb": self._note})
+
+    def _replace(self, client: AdminClient | None) -> None:
+        with self._swapping:
+            old, self._client = self._client, client
+        if old is not None:
+            with old:
+                concurrent.futures.wait(self._pending.copy(), _FINISH_AT_CLOSE_S)

@@ -60,6 +60,7 @@ class Tap:
         self.fetched_bytes = 0
         self.offset = offset
         self.failed = False
+        self.spilled = False  # a record found no room, so the consumer must go back for it
 
     def flows(self) -> bool:
         return not self.failed and self.fetched_bytes < self.allowed_bytes
@@ -105,6 +106,7 @@ class Fetcher(ClientThread):
                 self._work.wait(_IDLE_S)
 
     def _fetch(self, consumer: Consumer) -> None:
+        self._work.set()
         while self._wanted():
             if self._work.is_set():
                 self._work.clear()
@@ -119,8 +121,11 @@ class Fetcher(ClientThread):
 
     def _reassign(self, consumer: Consumer) -> None:
         wanted = {place: tap for place, tap in self._taps.copy().items() if tap.flows()}
-        old = [place for place, tap in self._assigned.items() if wanted.get(place) is not tap]
-        new = [tap for place, tap in wanted.items() if self._assigned.get(place) is not tap]
+        kept = {p for p, tap in self._assigned.items() if wanted.get(p) is tap and not tap.spilled}
+        old = self._assigned.keys() - kept
+        new = [tap for place, tap in wanted.items() if place not in kept]
+        for tap in new:
+            tap.spilled = False
         if old:
             consumer.incremental_unassign([TopicPartition(*place) for place in old])
         if new:
@@ -143,9 +148,12 @@ class Fetcher(ClientThread):
                 if tap is not None:
                     tap.failed = True  # nothing may pass what could not be read
                     errors.append((tap, error))
-            elif tap is not None and not tap.failed:
+            elif tap is not None and not tap.spilled:
                 offset, epoch = message.offset() or 0, message.leader_epoch()
-                if offset >= tap.offset:
+                if not tap.flows():
+                    tap.spilled = True
+                    self._work.set()
+                elif offset >= tap.offset:
                     record = message.value() or b""
                     fetched = offset, NO_EPOCH if epoch is None else epoch, record
                     batches.setdefault(tap, []).append(fetched)
@@ -153,8 +161,6 @@ class Fetcher(ClientThread):
                     tap.fetched_bytes += len(record) + RECORD_COST_BYTES
         for tap, batch in batches.items():
             self._post(tap.on_records, batch)
-            if not tap.flows():
-                self._work.set()
         for tap, error in errors:
             self._fail(tap, error)
 

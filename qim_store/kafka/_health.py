@@ -20,8 +20,8 @@ def replaced(cause: str) -> ReadinessFailed:
 
 def lost(loss: Loss) -> ReadinessFailed:
     return ReadinessFailed(
-        f"the log has lost acknowledged records: {loss.cause}. Close every handle, wipe the "
-        "mailbox store or restore it from before the loss, then open once with "
+        f"the log has lost acknowledged records: {loss.cause}. Close every handle, restore the "
+        "mailbox store from before the loss or rebuild it, then open once with "
         f"accept_loss={loss.number} in the Kafka URL."
     )
 

@@ -4,9 +4,10 @@ import asyncio
 import copy
 from collections.abc import Collection
 from concurrent.futures import Future
+from itertools import count
 from typing import Any
 
-from confluent_kafka import IsolationLevel, TopicPartition
+from confluent_kafka import IsolationLevel, TopicCollection, TopicPartition
 from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
 from msgspec import Struct
 
@@ -15,6 +16,7 @@ from qim_store.kafka._driver import closed
 from qim_store.kafka._names import Names
 
 NO_EPOCH = -1
+_SIDES = {"first": OffsetSpec.earliest(), "end": OffsetSpec.latest()}  # type: ignore[no-untyped-call]
 
 
 class Extent(Struct, frozen=True):
@@ -25,17 +27,23 @@ class Extent(Struct, frozen=True):
 
 async def extents_of(admin: Admin, names: Names, streams: Collection[int]) -> dict[int, Extent]:
     places = {names.place(stream): stream for stream in streams}
+    topics = TopicCollection(list({topic for topic, _ in places}))
+    attempts = count()
 
-    def request(client: AdminClient, left_s: float) -> dict[tuple[int, str], Future[Any]]:
-        return {
-            (places[partition.topic, partition.partition], side): future
-            for side, spec in (("first", OffsetSpec.earliest()), ("end", OffsetSpec.latest()))  # type: ignore[no-untyped-call]
-            for partition, future in client.list_offsets(
+    def request(client: AdminClient, left_s: float) -> dict[object, Future[Any]]:
+        # A request to a dead leader must leave time to find its successor.
+        wait_s = min(left_s, max(left_s / 3, 1))
+        parts: dict[object, Future[Any]] = {}
+        if next(attempts):  # or the driver would keep asking the leaders that it remembers
+            parts.update(client.describe_topics(topics, request_timeout=wait_s).items())
+        for side, spec in _SIDES.items():
+            asked = client.list_offsets(
                 {TopicPartition(*place): spec for place in places},
                 isolation_level=IsolationLevel.READ_UNCOMMITTED,
-                request_timeout=left_s,
-            ).items()
-        }
+                request_timeout=wait_s,
+            )
+            parts |= {(places[p.topic, p.partition], side): part for p, part in asked.items()}
+        return parts
 
     found = await admin.ask(f"give the offsets of {names.prefix}.*", request)
     extents = {}

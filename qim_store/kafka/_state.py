@@ -43,7 +43,7 @@ class State:
         if self._position < end:
             async with self._folding:
                 await self._fold_through(end)
-                self._adopt()
+        self._adopt()  # also what a caller folded before it was cancelled
 
     async def write(self, facts: Facts) -> int:
         """Returns an offset above the record's."""

@@ -105,7 +105,11 @@ class Streams:
         """At least as fresh as this call."""
         self.health.check()
         before = {s: (self.seen[s].end, self.seen[s].leader_epoch) for s in streams}
-        found = await self._offsets.ask(streams)
+        try:
+            found = await self._offsets.ask(streams)
+        except Unavailable:
+            self.health.check()  # which may know the cause by now
+            raise
         for stream, (end, leader_epoch) in before.items():
             if _is_behind(found[stream], end, leader_epoch):
                 found[stream] = await self._ask_again(stream, found[stream], end, leader_epoch)
