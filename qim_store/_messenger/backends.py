@@ -54,15 +54,10 @@ def _entry_point(url: StoreUrl) -> EntryPoint:
 
 
 def store_of(backend: Backend, contract: type[S]) -> S:
-    if (store := _find(backend, contract)) is None:
-        raise ConfigError(
-            f"{type(backend).__name__} has no {contract.__name__}; give a URL for one"
-        )
-    return store
-
-
-def _find(backend: Backend, contract: type[S]) -> S | None:
-    return next((store for store in backend.stores if isinstance(store, contract)), None)
+    for store in backend.stores:
+        if isinstance(store, contract):
+            return store
+    raise ConfigError(f"{type(backend).__name__} has no {contract.__name__}; give a URL for one")
 
 
 def check_schemes(settings: Settings) -> None:
@@ -115,10 +110,9 @@ async def open_stores(settings: Settings, cleanup: AsyncExitStack) -> Stores:
     main = await backend_at(settings.url, settings.backend)
     registry = store_of(main, ShardRegistry)
     messages = await part("messages", settings.messages_url or settings.url, registry)
-    # What the messages depend on is pinned beside them, so that it outlives a wipe of the rest.
-    facts = _find(messages, ShardRegistry) or registry
     log = await part("log", settings.log_url or settings.url, registry)
     stores = assemble(main, messages, log)
+    facts = stores.message_facts()
     if log not in (main, messages):
         await _check_unused(stores.log, facts)
     # Mailboxes refer to one log and one message store, and would misread any other.

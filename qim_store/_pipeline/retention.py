@@ -66,9 +66,9 @@ class Retention:
         if bounds.first >= min(limit, bounds.end):
             return
         if stream == OUTBOX:
-            consumers = [bounds.checkpoint]
-            if stores.archiving is not None:
-                consumers.append(await stored_offset(stores.archiving.hot_facts, WATERMARK) or 0)
+            # Asked even with no archive here: another handle may have added one since.
+            archived = await stored_offset(stores.message_facts(), WATERMARK)
+            consumers = [bounds.checkpoint, ID_LIMIT if archived is None else archived]
         else:
             materialized = replay_from(await stores.mailboxes.lane_watermarks(stream))
             consumers = [materialized, await stores.sessions.checkpoint(stream)]

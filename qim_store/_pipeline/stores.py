@@ -30,6 +30,11 @@ class Stores(Struct, frozen=True):
     registry: ShardRegistry
     archiving: Archiving | None = None  # if so, `messages` reads across both tiers
 
+    def message_facts(self) -> ShardRegistry:
+        """The registry beside the messages, which outlives a wipe of the rest."""
+        own = (store for store in self.messages.backend.stores if isinstance(store, ShardRegistry))
+        return next(own, self.registry)
+
     def backends(self) -> list[Backend]:
         found = [self.mailboxes.backend, self.messages.backend, self.log.backend]
         if self.archiving is not None:

@@ -42,6 +42,11 @@ class ScyllaBackend(Backend):
         self._closed = False
         self._attach(cql)
 
+    @property
+    def conditional_writes(self) -> int:
+        """How many this process has sent."""
+        return self.cql.conditional_writes
+
     def check_open(self) -> None:
         if self._pid != os.getpid() and not self._closed:
             leave_to_parent([dict(vars(store)) for store in self._stores])

@@ -56,6 +56,9 @@ def connect(settings: Settings) -> Any:
         learn_replicas(session, settings)
     except BaseException:
         cluster.shutdown()
+        known = {host.datacenter for host in cluster.metadata.all_hosts()} - {None}
+        if known and settings.datacenter not in (None, *known):
+            raise ConfigError(f"dc= must be one of {', '.join(sorted(known))}") from None
         raise
     return session
 
@@ -72,8 +75,7 @@ def local_datacenter(session: Any) -> str:
 
 def was_not_sent(error: Exception) -> bool:
     """A connection refuses requests while its socket's buffer is full."""
-    causes = _causes(error)
-    return isinstance(error, NoHostAvailable) and any(type(e) is ConnectionBusy for e in causes)
+    return any(isinstance(cause, ConnectionBusy) for cause in _causes(error))
 
 
 def translated(error: Exception, settings: Settings, *, writing: bool) -> QimError:
@@ -96,7 +98,8 @@ def translated(error: Exception, settings: Settings, *, writing: bool) -> QimErr
 
 
 def _causes(error: Exception) -> list[BaseException]:
-    return list(error.errors.values()) if isinstance(error, NoHostAvailable) else []
+    by_host = error.errors if isinstance(error, NoHostAvailable) else None
+    return list(by_host.values()) if isinstance(by_host, dict) else []
 
 
 def _tls(options: Mapping[str, str]) -> ssl.SSLContext:

@@ -9,7 +9,6 @@ from qim_store._model import users
 from qim_store._model.errors import CorruptEntry
 from qim_store.scylla._buckets import Bucket
 from qim_store.scylla._cql import STORE, Cql, Write, in_steps
-from qim_store.scylla._schema import RISING
 
 HEADER_BYTES = 7  # the format, and the time of arrival
 
@@ -20,8 +19,9 @@ _PUT = (
     f"WHERE store = {STORE} AND tenant = ? AND user {{}} AND bucket = ? AND seq = ?"
 )
 _PUT_ONE, _PUT_MANY = _PUT.format("= ?"), _PUT.format("IN ?")
+# A bucket's proofs all have one timestamp, so of a user's the largest stays.
 _PROVE = (
-    f"UPDATE $.mailbox_retention_bucket {RISING} SET proof = ? "
+    "UPDATE $.mailbox_retention_bucket USING TIMESTAMP ? SET proof = ? "
     f"WHERE store = {STORE} AND tenant = ? AND user IN ? AND bucket = ?"
 )
 
@@ -73,5 +73,8 @@ def proofs(postings: Sequence[Posting]) -> list[Write]:
     for (bucket, tenant), own in groups.items():
         proof = bucket.proof(max(posting.mailbox_seq for posting in own))
         reached = users.unpack(users.normalize(b"".join(posting.recipients for posting in own)))
-        writes += [(_PROVE, (proof, tenant, step, bucket.number)) for step in in_steps(reached)]
+        stamp = 1000 * bucket.number
+        writes += [
+            (_PROVE, (stamp, proof, tenant, step, bucket.number)) for step in in_steps(reached)
+        ]
     return writes

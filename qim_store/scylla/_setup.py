@@ -75,8 +75,6 @@ async def _create_schema(cql: Cql, facts: Facts) -> None:
 
 async def _facts(cql: Cql) -> Facts:
     datacenter, nodes = await cql.blocking(_local_nodes)
-    if not nodes:
-        raise ConfigError(f"the cluster has no node in datacenter {datacenter!r}; check dc=")
     scylla, sync = bool(await cql.read(_IS_SCYLLA)), None
     with suppress(ConfigError, CorruptEntry):  # no grant, or no such table
         table = "system.config" if scylla else "system_views.settings"

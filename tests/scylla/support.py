@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+import qim_store
 from qim_store.contracts import StoreUrl
 from qim_store.scylla import _driver, _settings
 
@@ -24,3 +25,28 @@ def forget_store(url):
     name = _settings.parse(StoreUrl.parse(url), {}).prefix.encode()
     with session_of(url) as session:
         session.execute("DELETE FROM store WHERE store = 0 AND name = %s IF EXISTS", [name])
+
+
+def open_boxes(url, **options):
+    return qim_store.open_mailbox_store(url, shards=1, **options)
+
+
+def rows_of(url, store, table, columns="*"):
+    """One store's, by a scan of the whole table."""
+    number = store.backend.cql.store
+    with session_of(url) as session:
+        query = f"SELECT {columns} FROM {table} WHERE store = %s ALLOW FILTERING"
+        return list(session.execute(query, [number]))
+
+
+def delete_rows(url, store, table):
+    with session_of(url) as session:
+        keys = session.execute(
+            "SELECT position, column_name FROM system_schema.columns WHERE keyspace_name = %s "
+            "AND table_name = %s AND kind = 'partition_key' ALLOW FILTERING",
+            [session.keyspace, table],
+        )
+        names = [name for _, name in sorted(keys)]
+        where = " AND ".join(f"{name} = %s" for name in names)
+        for key in set(rows_of(url, store, table, ", ".join(names))):
+            session.execute(f"DELETE FROM {table} WHERE {where}", key)

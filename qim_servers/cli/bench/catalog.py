@@ -13,10 +13,14 @@ ENGINES = {
     "rocksdb": Engine("rocksdict", "WAL, sync=true on every batch"),
     "lmdb": Engine("lmdb", "data and metadata synced at every commit"),
     "redis": Engine("redis", "appendonly yes, appendfsync always"),
+    "cql": Engine("cassandra", "that of the scylla:// store, whose cluster it uses"),
 }
+CQL_PEER = "cql:inserts"
 
-_MAILBOX = tuple(f"{engine}:{layout}" for engine in ENGINES for layout in ("copy", "ref"))
-_ON_DISK = tuple(peer for peer in _MAILBOX if not peer.startswith("redis:"))
+_ON_DISK = tuple(
+    f"{e}:{layout}" for e in ("sqlite", "rocksdb", "lmdb") for layout in ("copy", "ref")
+)
+_MAILBOX = (*_ON_DISK, "redis:copy", "redis:ref", CQL_PEER)
 _BATCHED = ("sqlite:batched",)
 _CHAT = ("sqlite:each", *_BATCHED)
 
@@ -41,6 +45,10 @@ class Workload(NamedTuple):
     patient_peers: tuple[str, ...] = ("rocksdb:ref", "sqlite:batched")
     preloaded: bool = False  # reads what a `load_only` job wrote; these all share that data
     needs_files: bool = False
+
+    @property
+    def needs_log(self) -> bool:
+        return self.function.startswith("chat.")
 
 
 def _writes(function: str, title: str) -> Workload:

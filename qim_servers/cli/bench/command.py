@@ -25,8 +25,15 @@ def bench(
         list[str],
         typer.Option(metavar="URL", help="A backend to measure, in a scratch store. Repeatable."),
     ],
+    log: Annotated[
+        str | None, typer.Option(metavar="URL", help="The log of each Scylla or Redis store.")
+    ] = None,
+    archive: Annotated[
+        str | None, typer.Option(metavar="URL", help="The archive of each Redis store.")
+    ] = None,
     peers: Annotated[
-        bool, typer.Option("--peers", help="Also measure SQLite, RocksDB, LMDB and Redis.")
+        bool,
+        typer.Option("--peers", help="Also measure SQLite, RocksDB, LMDB, Redis and bare CQL."),
     ] = False,
     peer: Annotated[
         list[str] | None,
@@ -81,16 +88,21 @@ def bench(
     _check_positive("--cap", cap)
     _check_outputs(json_file, plot_file, profile_file)
     contenders.require("numpy", *(["matplotlib"] if plot_file else []))
-    field = contenders.stores(store)
+    parts = {"log": log, "archive": archive}
+    field = contenders.stores(store, {name: url for name, url in parts.items() if url})
     notes: list[str] = []
     if peers or peer:
         # On the first store's disk, since the temporary directory may be another one, or RAM.
         home = directory or next((c.home for c in field if c.home is not None), None)
-        others, notes = contenders.peers(names, home, peer)
+        cluster = next((c.url for c in field if c.url and c.url.scheme == "scylla"), None)
+        others, notes = contenders.peers(names, home, peer, cluster)
         field += others
     notes += [
-        f"{name} leaves out {c.name}: it needs files to drop from Linux's page cache."
+        f"{name} leaves out {c.name}: it needs {need}."
         for name in names
+        for need in [
+            "--log" if WORKLOADS[name].needs_log else "files to drop from Linux's page cache"
+        ]
         for c in field
         if c.url is not None and c not in entrants(name, field)
     ]

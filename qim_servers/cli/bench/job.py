@@ -19,6 +19,8 @@ class Job(Struct, frozen=True, kw_only=True):
     contender: str
     url: str | None
     directory: str | None  # holds all of the contender's files; None if it has none
+    parts: dict[str, str] = {}  # log= and archive=, for a Messenger
+    servers: str | None = None  # the URL of a peer's, if it does not start its own
     seed: int
     round: int
     scale: float
@@ -40,7 +42,7 @@ class Job(Struct, frozen=True, kw_only=True):
     @property
     def keeps_data(self) -> bool:
         """Whether what it writes outlives the handle."""
-        return self.directory is not None or self.on_redis
+        return not (self.url or "").startswith("memory:")
 
     @property
     def write_s(self) -> float:
@@ -64,6 +66,7 @@ class Sample(Struct, kw_only=True):
     p99_ms: float
     peak_mib: float
     bytes_per_entry: float | None = None
+    conditional_writes: float | None = None  # for each of `count`
     share_written: float = 1  # below 1 if the time cap stopped it
     entries_checked: int = 0
 

@@ -50,6 +50,10 @@ def as_text(
         caption += f"Speed: {JUDGED_BY[result.judged_by]} against {result.ratio_to}."
         if result.size_ratio_to is not None:
             caption += f" Size: against {result.size_ratio_to}."
+        for row in result.rows:
+            if row.conditional_writes is not None:
+                count = number(row.conditional_writes)
+                caption += f" Conditional writes for each, on {row.contender}: {count}."
         yield Text(printable(caption) + "\n", "dim")
     durability = Table("Contender", "Durability", box=None, pad_edge=False)
     for contender in contenders:

@@ -50,6 +50,8 @@ class Settings:
 def entrants(workload: str, contenders: Sequence[Contender]) -> list[Contender]:
     spec = WORKLOADS[workload]
     able = [c for c in contenders if c.url is not None or c.name in spec.peers]
+    if spec.needs_log:
+        return [c for c in able if c.has_log]
     if spec.needs_files:
         return [c for c in able if files.CAN_DROP_CACHE and (c.url is None or c.home is not None)]
     return able
@@ -88,7 +90,7 @@ class Runner:
 
     def _measure(self, workload: str, contender: Contender, round_: int) -> list[Sample]:
         if not WORKLOADS[workload].preloaded:
-            with contender.scratch() as scratch:
+            with contender.scratch(with_parts=WORKLOADS[workload].needs_log) as scratch:
                 return self._perform(self._job(workload, contender, round_, scratch))
         if is_new := contender.name not in self._loaded:
             self._loaded[contender.name] = self._cleanup.enter_context(contender.scratch())
@@ -104,6 +106,8 @@ class Runner:
             contender=contender.name,
             url=scratch.url,
             directory=scratch.directory,
+            parts=dict(scratch.parts),
+            servers=scratch.servers,
             seed=settings.seed,
             round=round_,
             scale=settings.scale,

@@ -1,21 +1,25 @@
 """How to get an empty store from a URL, leaving alone whatever the URL already holds."""
 
 import asyncio
+import os
 import secrets
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlencode
 
 from qim_servers.cli.failures import CommandError
+from qim_store import QimError
 from qim_store.contracts import StoreUrl
 
 
 class Scratch(NamedTuple):
     url: str | None  # None for a peer
     directory: str | None  # None if it has no files here
+    parts: Mapping[str, str] = {}  # log= and archive=
+    servers: str | None = None  # for a peer that uses a store's
 
 
 def store(url: StoreUrl) -> AbstractContextManager[Scratch]:
@@ -86,9 +90,45 @@ def _redis(url: StoreUrl) -> Iterator[Scratch]:
         asyncio.run(_tools.erase(own))
 
 
+@contextmanager
+def _scylla(url: StoreUrl) -> Iterator[Scratch]:
+    """In a keyspace of its own, since nothing else can be removed whole."""
+    from qim_store.scylla import _settings, _tools
+
+    keyspace = _settings.parse(url, os.environ).keyspace
+    location = f"{url.location.rpartition('/')[0]}/{keyspace[:24]}_bench_{secrets.token_hex(8)}"
+    with _made(StoreUrl(url.scheme, location, url.options), _tools.drop_keyspace) as made:
+        yield made
+
+
+@contextmanager
+def _kafka(url: StoreUrl) -> Iterator[Scratch]:
+    from qim_store.kafka import _settings, _tools
+
+    _settings.parse(url, os.environ)
+    own = StoreUrl(url.scheme, f"{url.location}-bench-{secrets.token_hex(8)}", url.options)
+    with _made(own, _tools.delete_topics) as made:
+        yield made
+
+
+@contextmanager
+def _made(
+    url: StoreUrl, remove: Callable[[StoreUrl], Coroutine[Any, Any, None]]
+) -> Iterator[Scratch]:
+    try:
+        yield Scratch(f"{url.scheme}://{url.location}{query(url)}", None)
+    except BaseException:
+        with suppress(QimError):  # the first error says more
+            asyncio.run(remove(url))
+        raise
+    asyncio.run(remove(url))
+
+
 _MAKERS: dict[str, Callable[[StoreUrl], AbstractContextManager[Scratch]]] = {
+    "kafka": _kafka,
     "lsm": _lsm,
     "memory": _memory,
     "redis": _redis,
     "rediss": _redis,
+    "scylla": _scylla,
 }

@@ -20,6 +20,7 @@ class Row(Struct, kw_only=True):
     p50_ms: float
     p99_ms: float
     bytes_per_entry: float | None
+    conditional_writes: float | None
     peak_mib: float
     capped: bool
     ratio: float = 1  # above 1 is faster, whichever figure it is judged by
@@ -62,6 +63,7 @@ def summarize(
 
 def _row(contender: Contender, rounds: list[Sample]) -> Row:
     sizes = [s.bytes_per_entry for s in rounds if s.bytes_per_entry is not None]
+    writes = [s.conditional_writes for s in rounds if s.conditional_writes is not None]
     return Row(
         contender=contender.name,
         is_peer=contender.url is None,
@@ -69,6 +71,7 @@ def _row(contender: Contender, rounds: list[Sample]) -> Row:
         p50_ms=median(s.p50_ms for s in rounds),
         p99_ms=median(s.p99_ms for s in rounds),
         bytes_per_entry=median(sizes) if sizes else None,
+        conditional_writes=median(writes) if writes else None,
         peak_mib=median(s.peak_mib for s in rounds),
         capped=any(s.share_written < 1 for s in rounds),
         rounds=rounds,

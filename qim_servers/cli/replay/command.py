@@ -22,6 +22,15 @@ def replay(
     store: Annotated[
         str, typer.Option(metavar="URL", help="Where to send them, such as lsm://./chat.")
     ],
+    log: Annotated[
+        str | None, typer.Option(metavar="URL", help="The store's log=, if it has one.")
+    ] = None,
+    messages: Annotated[
+        str | None, typer.Option(metavar="URL", help="The store's messages=, if it has one.")
+    ] = None,
+    archive: Annotated[
+        str | None, typer.Option(metavar="URL", help="The store's archive=, if it has one.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Send a trace as direct messages, then check every mailbox against it."""
@@ -35,7 +44,7 @@ def replay(
         terminal.warn(f"{file}: the file holds no messages")
 
     plan = Plan(trace.rows)
-    outcome = asyncio.run(run(plan, store, terminal.progress()))
+    outcome = asyncio.run(run(plan, store, terminal.progress(), log, messages, archive))
     if as_json:
         print(json.dumps(report.as_dict(plan, outcome)))
     else:

@@ -23,7 +23,14 @@ class Outcome:
     check_seconds: float
 
 
-async def run(plan: Plan, url: str, progress: Progress) -> Outcome:
+async def run(
+    plan: Plan,
+    url: str,
+    progress: Progress,
+    log: str | None = None,
+    messages: str | None = None,
+    archive: str | None = None,
+) -> Outcome:
     for user, rows in plan.mailboxes.items():
         if len(rows) > MAILBOX_MAX_ENTRIES:
             raise CommandError(
@@ -31,7 +38,14 @@ async def run(plan: Plan, url: str, progress: Progress) -> Outcome:
                 f"{MAILBOX_MAX_ENTRIES:,}: split the file"
             )
     # A store records neither limit, so the defaults could trim what its owner meant to keep.
-    opening = qim_store.open(url, mailbox_max_entries=MAILBOX_MAX_ENTRIES, mailbox_retention=None)
+    opening = qim_store.open(
+        url,
+        log=log,
+        messages=messages,
+        archive=archive,
+        mailbox_max_entries=MAILBOX_MAX_ENTRIES,
+        mailbox_retention=None,
+    )
     async with opening as im:
         with progress:
             started = time.perf_counter()

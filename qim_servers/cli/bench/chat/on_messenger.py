@@ -1,7 +1,7 @@
 """The Messenger as a subject, with its default settings."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import qim_store
 from qim_servers.cli.bench.chat.subject import (
@@ -21,11 +21,11 @@ _GROUPS_AT_ONCE = 256
 
 
 class OnMessenger(Subject):
-    def __init__(self, url: str) -> None:
-        self._url = url
+    def __init__(self, url: str, parts: Mapping[str, str]) -> None:
+        self._url, self._log, self._archive = url, parts.get("log"), parts.get("archive")
 
     async def open(self) -> None:
-        self._im = await qim_store.open(self._url)
+        self._im = await qim_store.open(self._url, log=self._log, archive=self._archive)
 
     async def create_groups(self, groups: Sequence[Chat]) -> None:
         for at in range(0, len(groups), _GROUPS_AT_ONCE):
@@ -65,6 +65,11 @@ class OnMessenger(Subject):
 
     async def mailbox(self, user: int) -> list[Seen]:
         return list(map(self.seen, await read_messages(self._im, user)))
+
+    def conditional_writes(self) -> int | None:
+        backends = self._im._core.stores.backends()
+        counts = [b.conditional_writes for b in backends if hasattr(b, "conditional_writes")]
+        return sum(counts) if counts else None
 
     async def close(self) -> None:
         await self._im.close()

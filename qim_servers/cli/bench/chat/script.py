@@ -14,7 +14,7 @@ _TEXT_CHARS = 80
 
 def subject_of(job: Job) -> Subject:
     if job.url is not None:
-        return OnMessenger(job.url)
+        return OnMessenger(job.url, job.parts)
     return OnSqlite(job.path, batched=job.contender == "sqlite:batched")
 
 

@@ -7,7 +7,7 @@ from time import perf_counter
 from qim_servers.cli.bench import files
 from qim_servers.cli.bench.chat.ledger import Ledger
 from qim_servers.cli.bench.chat.script import Script, subject_of
-from qim_servers.cli.bench.chat.subject import Chat, Send
+from qim_servers.cli.bench.chat.subject import Chat, Send, Subject
 from qim_servers.cli.bench.job import Job, Sample
 from qim_servers.cli.bench.meter import Meter
 
@@ -24,6 +24,7 @@ async def lone(job: Job, meter: Meter) -> list[Sample]:
         for index in range(warm_up):
             await ledger.send(index)
         await subject.settle()
+        writes = subject.conditional_writes()
         with meter.timing():
             deadline = perf_counter() + job.write_s
             for index in range(warm_up, warm_up + timed):
@@ -35,6 +36,7 @@ async def lone(job: Job, meter: Meter) -> list[Sample]:
                     break
         sample = meter.sample(len(latencies_s), latencies_s)
         sample.share_written = len(latencies_s) / timed
+        sample.conditional_writes = _since(writes, subject, sample.count)
         sample.entries_checked = await ledger.check(job)
     return [sample]
 
@@ -59,6 +61,7 @@ async def _concurrent(
     meter.workload_is_built()
     async with subject:
         await subject.create_groups(groups)
+        writes = subject.conditional_writes()
         with meter.timing():
             latencies_s = await ledger.send_concurrently(range(len(sends)), job.write_s)
             await subject.settle()
@@ -68,8 +71,13 @@ async def _concurrent(
                 await subject.close()  # the flush or checkpoint that the sends have run up
         sample = meter.sample(len(latencies_s), latencies_s)
         sample.share_written = len(latencies_s) / len(sends)
+        sample.conditional_writes = _since(writes, subject, sample.count)
         if job.directory is not None:
             sample.bytes_per_entry = files.size_bytes(job.path) / ledger.entries()
             await subject.open()
         sample.entries_checked = await ledger.check(job)
     return [sample]
+
+
+def _since(writes: int | None, subject: Subject, sends: int) -> float | None:
+    return None if writes is None else ((subject.conditional_writes() or 0) - writes) / sends

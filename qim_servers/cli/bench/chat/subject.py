@@ -81,6 +81,10 @@ class Subject(ABC):
     async def close(self) -> None:
         """May be repeated, and followed by `open`."""
 
+    def conditional_writes(self) -> int | None:
+        """How many it has sent to a CQL cluster, if it uses one."""
+        return None
+
     async def __aenter__(self) -> Self:
         await self.open()
         return self

@@ -15,20 +15,22 @@ _CLASSES = {
     "rocksdb": "RocksPeer",
     "lmdb": "LmdbPeer",
     "redis": "RedisPeer",
+    "cql": "CqlPeer",
 }
 
 
 class OnPeer(Subject):
     def __init__(self, job: Job) -> None:
-        engine, _, self._layout = job.contender.partition(":")
+        engine, _, layout = job.contender.partition(":")
         module = import_module(f"qim_servers.cli.bench.peers.on_{engine}")
-        self._class, self._path = getattr(module, _CLASSES[engine]), job.path
+        self._class = getattr(module, _CLASSES[engine])
+        self._arguments = (job.path, layout) if job.servers is None else (job.servers,)
 
     def prepare(self, batch: Iterable[Fields]) -> Batch:
         return list(map(Dispatch._make, batch))
 
     async def open(self) -> None:
-        self._peer: Peer = self._class(self._path, self._layout)
+        self._peer: Peer = self._class(*self._arguments)
 
     async def write(self, prepared: Batch) -> None:
         self._peer.write(prepared)
@@ -36,7 +38,7 @@ class OnPeer(Subject):
     async def flush(self) -> None:
         self._peer.settle()
 
-    async def resume(self) -> int:
+    async def resume(self) -> int | None:
         self._peer.wait_for_compaction()
         return self._peer.size_bytes()
 

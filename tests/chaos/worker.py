@@ -6,6 +6,7 @@ import os
 import random
 import sys
 from collections import Counter
+from datetime import timedelta
 from pathlib import Path
 
 import qim_store
@@ -79,9 +80,10 @@ class Worker:
                 return
 
 
-async def main(url, directory, number):
+async def main(options, directory, number):
+    options = {"archive_after": timedelta(0), **json.loads(options)}
     supervisor.LEASE_TTL_S, supervisor.RENEW_EVERY_S = LEASE_TTL_S, LEASE_TTL_S / 5
-    async with await again(lambda: qim_store.open(url)) as im:
+    async with await again(lambda: qim_store.open(**options)) as im:
         await Worker(im, Path(directory), int(number)).run()
 
 

@@ -1,0 +1,220 @@
+"""Redis with a Scylla archive behind it."""
+
+import asyncio
+from datetime import timedelta
+
+import pytest
+from msgspec.structs import replace
+
+import qim_store
+from qim_store import ConfigError, Outgoing, ReadinessFailed, Unavailable, direct
+from qim_store._model.ids import conversation_key
+from qim_store._pipeline.archiver import POSITION, WATERMARK, stored_offset
+from qim_store.contracts import OUTBOX
+from qim_store.testing.faults import Fault
+from qim_store.testing.harness import Clock
+from tests.lsm.support import in_a_loop
+from tests.redis_lua.servers import url_of
+from tests.redis_lua.support import texts
+from tests.scale_out.support import eventually
+from tests.scylla.support import delete_rows, forget_store
+from tests.services.shared import kafka_url, scylla_url
+
+pytestmark = pytest.mark.usefixtures("brisk")
+
+CHAT = direct(1, 2)
+KEY = conversation_key(0, CHAT)
+
+
+@pytest.fixture
+def opening(redis, name):
+    """With Redis's own log, which is trimmed as soon as it can be."""
+    usual = {"archive": scylla_url(name), "archive_after": timedelta(0), "shards": 1}
+    return lambda **changed: qim_store.open(url_of([redis]), **usual | changed)
+
+
+def tiers(im):
+    return im._core.stores.archiving
+
+
+async def seqs_in(tier):
+    return [record.seq for record in await tier.scan(KEY, 0, 2**53, 999, newest_first=False)]
+
+
+async def archived(im):
+    end = (await im._core.stores.log.bounds(OUTBOX)).end
+    return await stored_offset(tiers(im).hot_facts, WATERMARK) == end
+
+
+async def until_hot_is(im, seqs):
+    async def is_so():
+        return await archived(im) and await seqs_in(tiers(im).hot) == seqs
+
+    await eventually(is_so)
+
+
+async def say(im, *bodies):
+    await im.send_many([Outgoing(1, CHAT, body) for body in bodies])
+
+
+async def history(im, limit=999, **bound):
+    found, bound = [], bound or {"before": None}
+    while True:
+        page = await im.history(2, CHAT, limit=limit, **bound)
+        own = [message.text for message in page.messages]
+        found = found + own if "after" in bound else own + found
+        if page.next is None:
+            return found
+        bound = dict.fromkeys(bound, page.next)
+
+
+def fault(target, method, error=None, when=None, after=False, times=None):
+    return Fault(target, method, error, when=when, after=after, times=times)
+
+
+@in_a_loop
+async def test_messages_leave_redis_after_their_time_and_reads_cross_the_tiers(opening, redis):
+    clock, bodies = Clock(), [f"{n} ".ljust(2_000 if n % 3 else 5) for n in range(10)]
+    async with opening(clock=clock, archive_after=timedelta(days=7)) as im:
+        await say(im, *bodies[:6])
+        await until_hot_is(im, [1, 2, 3, 4, 5, 6])
+        clock.advance(timedelta(days=4))
+        await say(im, *bodies[6:])
+        await im.edit(1, CHAT, 2, edited := "edited")
+        await until_hot_is(im, list(range(1, 11)))
+        clock.advance(timedelta(days=4))
+        await until_hot_is(im, [2, 7, 8, 9, 10])
+        bodies[1] = edited
+        for limit in 1, 3, 999:
+            assert await history(im, limit) == await history(im, limit, after=0) == bodies
+        await im.settle()
+        assert texts(await im.sync(2)) == [*bodies, edited]
+        assert (await im.unread(2, CHAT)).count == 10
+        clock.advance(timedelta(days=4))
+        await until_hot_is(im, [])
+        assert (await im.conversations(2)).items[0].last_message.text == bodies[-1]
+    assert not [key for key in redis.names() if b"/large/" in key or b"/archived" in key]
+
+
+@in_a_loop
+async def test_redis_only_grows_while_the_archive_is_down(opening):
+    async with opening() as im:
+        await say(im, "first")
+        await until_hot_is(im, [])
+        down = fault(tiers(im).archive, "put", Unavailable("down"))
+        await say(im, "second")
+        await im.recall(1, CHAT, 1)
+        await im.settle()
+        await eventually(lambda: asyncio.sleep(0.05, down.hits > 3))
+        assert await seqs_in(tiers(im).hot) == [1, 2]
+        assert (await tiers(im).archive.get([(KEY, 1)]))[0].body == b"first"
+        assert await history(im) == texts(await im.sync(2))[:2] == [None, "second"]
+        down.release()
+        await until_hot_is(im, [])
+        assert await history(im) == [None, "second"]
+
+
+@in_a_loop
+async def test_an_edit_that_comes_while_its_message_is_leaving_stays(opening):
+    async with opening() as im:
+        leaving = fault(tiers(im).hot, "drop_archived")
+        await say(im, "old")
+        await eventually(lambda: archived(im))
+        await leaving.reached()
+        copying = fault(tiers(im).archive, "put")
+        await im.edit(1, CHAT, 1, "new")
+        leaving.release()
+        await tiers(im).hot.drop_archived(2**50)
+        assert await history(im) == ["new"]
+        copying.release()
+        await until_hot_is(im, [])
+        assert await history(im) == ["new"]
+
+
+@in_a_loop
+async def test_the_highest_revision_wins_in_the_archive(opening):
+    async with opening() as im:
+        await say(im, "zzz".ljust(5_000))
+        await until_hot_is(im, [])
+        (first,) = await tiers(im).archive.get([(KEY, 1)], bodies=True)
+        await im.edit(1, CHAT, 1, "aaa")
+        await until_hot_is(im, [])
+        await tiers(im).archive.put([first, replace(first, body=b"z", body_size=1)])
+        assert await history(im) == ["aaa"]
+
+
+@pytest.mark.parametrize("after", [False, True], ids=["before", "after"])
+@pytest.mark.parametrize("step", ["put", "position", "marks", "watermark", "drop"])
+@in_a_loop
+async def test_an_archiver_that_dies_at_any_step_loses_nothing(opening, step, after):
+    async with opening() as im:
+        own = tiers(im)
+        target, method = {
+            "put": (own.archive, "put"),
+            "position": (own.archive_facts, "swap_fact"),
+            "marks": (own.hot, "mark_archived"),
+            "watermark": (own.hot_facts, "swap_fact"),
+            "drop": (own.hot, "drop_archived"),
+        }[step]
+        when = (lambda name, *_: name in (POSITION, WATERMARK)) if method == "swap_fact" else None
+        death = fault(target, method, when=when, after=after)
+        await say(im, "a", "b")
+        await death.reached()
+        assert await history(im) == ["a", "b"]
+    async with opening() as im:
+        await until_hot_is(im, [])
+        assert await history(im) == ["a", "b"]
+
+
+@in_a_loop
+async def test_an_archive_can_be_added_and_then_never_left_out(opening, name):
+    async with opening(archive=None) as im:
+        await say(im, "before")
+        await im.settle()
+        await im._core.pipeline._retention.trim_logs()
+    async with opening() as im:
+        await say(im, "after")
+        await until_hot_is(im, [1])
+        assert await history(im) == ["before", "after"]
+    with pytest.raises(ConfigError, match="open it with its archive="):
+        await opening(archive=None)
+    with pytest.raises(ConfigError, match="another archive="):
+        await opening(archive=scylla_url(f"{name}-other"))
+    forget_store(scylla_url(name))
+    with pytest.raises(ConfigError, match="another archive="):
+        await opening()
+
+
+@in_a_loop
+async def test_a_handle_that_predates_the_archive_trims_nothing_that_it_needs(opening):
+    async with opening(archive=None) as old, opening(workers=False) as new:
+        await say(new, "a")
+        await old.settle()
+        await old._core.pipeline._retention.trim_logs()
+        assert (await old._core.stores.log.bounds(OUTBOX)).first == 0
+
+
+@in_a_loop
+async def test_a_wiped_redis_gets_neither_its_old_archive_nor_its_old_log(opening, redis, name):
+    async with opening(log=kafka_url(name)) as im:
+        await say(im, "theirs")
+    for options, cause in (
+        ({}, "history of another"),
+        ({"log": kafka_url(name)}, "events of another"),
+    ):
+        redis.command("FLUSHALL")
+        with pytest.raises(ConfigError, match=cause):
+            await opening(**options)
+
+
+@in_a_loop
+async def test_an_archive_that_went_back_is_refused(opening, name):
+    async with opening() as im:
+        facts = tiers(im).archive_facts
+        early = await facts.fact(POSITION)
+        await say(im, "a")
+        await until_hot_is(im, [])
+        delete_rows(scylla_url(name), tiers(im).archive, "message_record")
+        assert await facts.swap_fact(POSITION, await facts.fact(POSITION), early)
+    with pytest.raises(ReadinessFailed, match="restored alone"):
+        await opening()

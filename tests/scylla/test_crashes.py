@@ -1,0 +1,148 @@
+"""A writer dies after each of the statements that make up one step."""
+
+import asyncio
+from contextlib import suppress
+from itertools import count
+
+import pytest
+from msgspec.structs import replace
+
+import qim_store
+from qim_store import QimError, direct, group
+from qim_store._model.ids import conversation_key
+from qim_store.scylla import _cql, _markers, _registers
+from qim_store.testing.contracts._commits import NOW_MS, record, writing
+from qim_store.testing.contracts._drivers import users_in
+from qim_store.testing.faults import Fault
+from qim_store.testing.harness import Clock
+from tests.lsm.support import in_a_loop
+from tests.redis_lua.support import delivery, offsets, texts
+from tests.scylla.proxy import Death, Mishap, Proxy
+from tests.scylla.support import open_boxes, rows_of
+
+CHAT = direct(1, 2)
+
+
+@pytest.fixture(autouse=True)
+def give_up_soon(monkeypatch):
+    monkeypatch.setattr(_cql, "_ATTEMPTS", 1)
+    monkeypatch.setattr(_registers, "_RESENDS_MAX", 1)
+
+
+async def deaths(url, log, survivor, work):
+    """Yields a new tenant for each moment at which `work` can die."""
+    async with Proxy(url) as proxy:
+        for writes in count():
+            proxy.choose = lambda text: None
+            async with qim_store.open(proxy.url, log=log, workers=False) as doomed:
+                await doomed.tenant(writes).create_group(1, [1, 2])
+                proxy.choose = death = Death(writes)
+                with suppress(QimError):
+                    await work(doomed.tenant(writes))
+                died = death.happened
+            await survivor._core.pipeline._committer.recover()
+            await survivor.settle()
+            yield survivor.tenant(writes)
+            if not died:
+                return
+
+
+@pytest.mark.parametrize("size", [5, 200_000], ids=["inline", "staged"])
+@in_a_loop
+async def test_a_send_is_whole_or_absent_and_needs_no_client(url, log, size):
+    body, outcomes = "x" * size, []
+
+    def send(im):
+        return im.send(1, CHAT, body, client_message_id="key")
+
+    async with qim_store.open(url, log=log, shards=1) as survivor:
+        async for im in deaths(url, log, survivor, send):
+            delivered = texts(await im.sync(2))
+            assert [m.text for m in (await im.history(2, CHAT)).messages] == delivered
+            outcomes.append(len(delivered))
+            assert (await send(im)).duplicate == bool(delivered)
+            await im.settle()
+            assert texts(await im.sync(2)) == [body]
+    assert outcomes == sorted(outcomes)
+    assert min(outcomes.count(0), outcomes.count(1)) >= 3
+
+
+@in_a_loop
+async def test_a_membership_change_is_whole_or_absent(url, log):
+    newcomers, outcomes = list(range(3, 153)), set()
+    async with qim_store.open(url, log=log, shards=1) as survivor:
+        async for im in deaths(url, log, survivor, lambda im: im.add_members(group(1), newcomers)):
+            members = (await im.members(group(1))).users
+            assert members in ([1, 2], [1, 2, *newcomers])
+            outcomes.add(joined := len(members) > 2)
+            for user in newcomers[0], newcomers[-1]:
+                assert len((await im.conversations(user)).items) == joined
+    assert outcomes == {False, True}
+
+
+@pytest.mark.parametrize("lanes", [None, range(64)], ids=["fused", "stepwise"])
+@in_a_loop
+async def test_a_batch_of_dispatches_shows_nothing_until_it_is_whole(url, lanes):
+    """Each heir comes a day later, so that what it writes again goes to another bucket."""
+    clock, expected = Clock(), []
+    async with (
+        Proxy(url) as proxy,
+        open_boxes(proxy.url, clock=clock) as doomed,
+        open_boxes(url, clock=clock) as heir,
+    ):
+        for writes in count():
+            first = 4 * writes
+            batch = [delivery(first, 1), delivery(first + 1, 1, 2), delivery(first + 2, 1)]
+            proxy.choose = lambda text: None
+            fence = await doomed.claim_shard(0)
+            proxy.choose = death = Death(writes)
+            with suppress(QimError):
+                await doomed.apply_dispatches(fence, batch, lanes=lanes)
+            assert await offsets(heir, 1) in (expected, [*expected, first, first + 1, first + 2])
+            clock.advance(86_400)
+            repeat = replace(batch[0], log_offset=first + 3)
+            fence = await heir.claim_shard(0)
+            for part in batch[:1], [*batch[1:], repeat]:
+                assert not (await heir.apply_dispatches(fence, part)).behind
+            expected += first, first + 1, first + 2
+            assert await offsets(heir, 1) == expected
+            if not death.happened:
+                break
+        assert writes > 5
+        assert await offsets(heir, 2) == expected[1::3]
+
+
+@in_a_loop
+async def test_users_whose_replicas_are_down_hold_back_only_their_lane(url):
+    async with Proxy(url) as proxy, open_boxes(proxy.url) as store:
+        fence = await store.claim_shard(0)
+        # The one statement for several users is the only one of its kind here.
+        proxy.choose = lambda text: (
+            Mishap.LOST_REQUEST if "entry = ?" in text and " IN " in text else None
+        )
+        first, second = users_in(1, 0, 5, 2)
+        other = users_in(1, 0, 6, 1)[0]
+        batch = [delivery(0, first, second), delivery(1, other)]
+        assert list((await store.apply_dispatches(fence, batch)).behind) == [5]
+        assert (await offsets(store, first), await offsets(store, other)) == ([], [1])
+        proxy.choose = lambda text: None
+        assert not (await store.apply_dispatches(fence, batch)).behind
+        assert await offsets(store, second) == [0]
+
+
+@in_a_loop
+async def test_a_writer_that_outsleeps_its_marker_leaves_another(url, monkeypatch):
+    commit = writing([record(conversation_key(0, CHAT), 1)])
+    async with (
+        qim_store.open_message_store(url) as slow,
+        qim_store.open_message_store(url) as other,
+    ):
+        pause = Fault(slow._rows, "swap", None, when=None, after=False, times=1)
+        committing = asyncio.create_task(slow.commit([commit], NOW_MS))
+        await pause.reached()
+        monkeypatch.setattr(_markers, "ABANDONED_AFTER_S", 0)
+        assert await other.unpublished(10) == []
+        assert not any(marker for (marker,) in rows_of(url, other, "commit_recovery", "marker"))
+        pause.release()
+        assert await committing == [True]
+        assert await other.unpublished(10) == commit.events

@@ -1,0 +1,152 @@
+"""URLs, the preflight, and setting a keyspace up."""
+
+import asyncio
+import os
+import traceback
+from urllib.parse import urlsplit, urlunsplit
+
+import pytest
+from msgspec.structs import replace
+
+import qim_store
+from qim_store import ConfigError, Durability, Unavailable, direct
+from qim_store.contracts import StoreUrl
+from qim_store.scylla import _preflight, _schema, _settings, _tools
+from qim_store.scylla._preflight import Facts
+from tests.lsm.support import in_a_loop
+from tests.redis_lua.servers import free_port
+from tests.redis_lua.support import texts
+from tests.scylla.support import open_boxes, session_of
+
+SOUND = Facts(True, "eu", 3, "batch", {"class": "x.NetworkTopologyStrategy", "eu": "3"})
+
+
+def parse(url, **environment):
+    return _settings.parse(StoreUrl.parse(url), environment)
+
+
+def test_a_url_gives_its_settings_and_hides_its_password():
+    settings = parse("scylla://me:hunter%402@a,b:9042/Chat?dc=eu&ssl=1&timeout=3")
+    assert (settings.servers.username, settings.servers.password) == ("me", "hunter@2")
+    assert (settings.keyspace, settings.datacenter, settings.tls) == ("chat", "eu", {})
+    assert not settings.may_create
+    assert not settings.unsafe_dev
+    assert "hunter" not in repr(settings)
+    assert parse("scylla://localhost/k").may_create
+    assert parse("scylla://a/k", QIM_SCYLLA_ALLOW_UNSAFE_DEV="1").unsafe_dev
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("scylla://a", "KEYSPACE"),
+        ('scylla://a/k"; DROP', "KEYSPACE"),
+        ("scylla://me:hunter2@/k", "KEYSPACE"),
+        ("scylla://a:1,b:2/k", "same port"),
+        ("scylla://a/k?consistency=ONE", "no option 'consistency'"),
+        ("scylla://a/k?ssl=0&ssl_ca_certs=x", "contradicts"),
+        ("scylla://a/k?concurrency=0", "concurrency"),
+        ("scylla://a/k?prefix=", "prefix"),
+    ],
+)
+def test_a_bad_url_names_its_fault(url, cause):
+    with pytest.raises(ConfigError, match=cause) as caught:
+        parse(url)
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("changed", "fix", "overridden"),
+    [
+        ({"replication": SOUND.replication | {"eu": "2"}}, "factor of 3 in eu", "synced"),
+        ({"replication": SOUND.replication | {"eu": "3/1"}}, "factor of 3 in eu", "synced"),
+        ({"datacenter": "us"}, "factor of 3 in us", "synced"),
+        ({"replication": {"class": "SimpleStrategy", "eu": "3"}}, "NetworkTopology", "synced"),
+        ({"replication": None, "nodes": 2}, "run 3 nodes", "synced"),
+        ({"tablets": True}, "tablets", "synced"),
+        ({"commitlog_sync": "periodic"}, "commitlog_sync: batch", "volatile"),
+        ({"commitlog_sync": None}, "commitlog_sync=batch", "volatile"),
+        ({"durable_writes": False}, "durable_writes", "volatile"),
+    ],
+)
+def test_the_preflight_names_each_fix(changed, fix, overridden):
+    assert _preflight.durability(SOUND, parse("scylla://a/k")) is Durability.SYNCED
+    facts = replace(SOUND, **changed)
+    with pytest.raises(ConfigError, match=f"{fix}.*unsafe_dev=1"):
+        _preflight.durability(facts, parse("scylla://a/k"))
+    assert _preflight.durability(facts, parse("scylla://a/k?unsafe_dev=1")) == overridden
+
+
+def test_tablets_are_turned_off_only_where_they_exist():
+    statements = [_schema.keyspace_statement("k", "o'x", 3, scylla=s) for s in (False, True)]
+    assert ["tablets" in statement for statement in statements] == [False, True]
+    assert "'o''x': 3" in statements[0]
+
+
+@in_a_loop
+async def test_a_keyspace_is_made_only_when_allowed_and_has_a_version(url, name):
+    def at(query):
+        return urlunsplit(urlsplit(url)._replace(path=f"/{name}", query=query))
+
+    def exists():
+        with session_of(at("")) as session:
+            return session.keyspace is not None
+
+    for query, cause in ("unsafe_dev=0", "run 3 nodes"), ("unsafe_dev=1&create=0", "create=1"):
+        with pytest.raises(ConfigError, match=cause):
+            await open_boxes(at(query))
+    assert not exists()
+    try:
+        stores = await asyncio.gather(*(open_boxes(at("unsafe_dev=1")) for _ in range(3)))
+        await asyncio.gather(*(store.close() for store in stores))
+        assert len({store.backend.identity for store in stores}) == 1
+        with pytest.raises(ConfigError, match="replication factor of 3"):
+            await open_boxes(at("unsafe_dev=0"))
+        with session_of(at("")) as session:
+            session.execute("UPDATE schema_version SET version = 2 WHERE name = 'qim-store'")
+        with pytest.raises(ConfigError, match="schema version 2"):
+            await open_boxes(at("unsafe_dev=1"))
+    finally:
+        await _tools.drop_keyspace(StoreUrl.parse(at("")))
+    assert not exists()
+
+
+@in_a_loop
+async def test_mistakes_in_the_options_of_open_say_what_to_do(url, log):
+    for main, options, cause in [
+        (url, {}, "has no log"),
+        (url, {"log": url}, "has no log"),
+        ("kafka://127.0.0.1/x", {}, "only a log"),
+        (url, {"log": log, "archive": url}, "leave archive= out"),
+        (log, {"archive": log}, "can't be an archive"),
+        (f"{url}&dc=nowhere", {"log": log}, "dc="),
+    ]:
+        with pytest.raises(ConfigError, match=cause):
+            await qim_store.open(main, **options)
+    await (await qim_store.open(url, log=log, shards=2)).close()
+    with pytest.raises(ConfigError, match="shards=2"):
+        await qim_store.open(url, log=log, shards=4)
+
+
+@in_a_loop
+async def test_a_server_that_is_not_there_is_unavailable():
+    with pytest.raises(Unavailable, match="refused") as caught:
+        await open_boxes(f"scylla://me:hunter{2}@127.0.0.1:{free_port()}/k")
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_reconnects_and_leaves_its_parent_unharmed(url, log):
+    with qim_store.open_blocking(url, log=log, shards=1) as im:
+        im.send(1, direct(1, 2), "before")
+        if not (child := os.fork()):
+            try:
+                im.send(1, direct(1, 2), "child")
+                im.close()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        im.send(1, direct(1, 2), "after")
+        im.settle()
+        assert texts(im.sync(2)) == ["before", "child", "after"]
