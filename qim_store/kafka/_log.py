@@ -73,7 +73,8 @@ class KafkaLog(CommitLog):
             return None
         while (token := _remembered(session, stream, offset)) is None:
             try:  # the leader has changed, and only the record can tell who wrote it
-                await self.read(stream, offset, _PROBE_RECORDS)
+                async with session.streams.in_time(stream):
+                    await self.read(stream, offset, _PROBE_RECORDS)
             except Trimmed:
                 await session.look([stream])
             else:

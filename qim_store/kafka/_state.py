@@ -31,7 +31,7 @@ class State:
     async def load(self) -> None:
         """Before any other method."""
         if not self._loaded:
-            async with self._folding:
+            async with self._streams.in_time(STATE), self._folding:
                 if not self._loaded:
                     await self._fold_through(None)
                     await self._accept_loss()
@@ -41,7 +41,7 @@ class State:
 
     async def catch_up(self, end: int) -> None:
         if self._position < end:
-            async with self._folding:
+            async with self._streams.in_time(STATE), self._folding:
                 await self._fold_through(end)
         self._adopt()  # also what a caller folded before it was cancelled
 
@@ -71,20 +71,15 @@ class State:
 
     async def _fold_through(self, end: int | None) -> None:
         """With no `end`, or once the next record was deleted, it starts afresh."""
-        try:
-            async with asyncio.timeout(self._settings.timeout_s):
-                if end is not None:
-                    with suppress(Trimmed):
-                        while self._position < end:
-                            self._position = await self._fold(self.ledger, self._position)
-                        return
-                while True:
-                    with suppress(Trimmed):
-                        await self._start_afresh()
-                        return
-        except TimeoutError:
-            topic = self._settings.names.topic(STATE)
-            raise Unavailable(f"Kafka at {self._settings.hosts} did not serve {topic}") from None
+        if end is not None:
+            with suppress(Trimmed):
+                while self._position < end:
+                    self._position = await self._fold(self.ledger, self._position)
+                return
+        while True:  # until the caller's timeout
+            with suppress(Trimmed):
+                await self._start_afresh()
+                return
 
     async def _start_afresh(self) -> None:
         extent = (await self._streams.extents([STATE]))[STATE]

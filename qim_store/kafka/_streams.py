@@ -4,9 +4,10 @@ An offset that was once there is there for good. An answer that says otherwise m
 topic, or a log that has lost its tail and would give the same offsets to other records.
 """
 
+import asyncio
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import NoReturn
 
 from confluent_kafka import KafkaError, KafkaException, TopicPartition
@@ -100,6 +101,16 @@ class Streams:
         if error.code() in _DAMAGE:
             raise CorruptEntry(f"{where} is damaged: {self._driver.reason(error)}")
         raise self._driver.failure(f"serve {where}", error)
+
+    @asynccontextmanager
+    async def in_time(self, stream: int) -> AsyncIterator[None]:
+        """For reading records that are known to be there: a read alone would outwait an outage."""
+        try:
+            async with asyncio.timeout(self._driver.settings.timeout_s):
+                yield
+        except TimeoutError:
+            doing = f"serve {self._names.describe(stream)}"
+            raise self._driver.failure(doing, KafkaError(KafkaError._TIMED_OUT)) from None
 
     async def extents(self, streams: Collection[int]) -> dict[int, Extent]:
         """At least as fresh as this call."""
