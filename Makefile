@@ -15,7 +15,7 @@ FUZZED := $(patsubst native/%.c,build/fuzz/objects/%.o,$(wildcard native/*.c))
 FUZZ_NEEDS := $(patsubst %,build/fuzz/%/fuzzer,$(filter kernels runs operations,$(TARGET))) \
 	$(if $(filter python,$(TARGET)),.venv/atheris)
 
-.PHONY: services services-stop
+.PHONY: services services-stop scale-out
 .PHONY: build demo test lint test-install torture chaos scale sanitize fuzz need-clang need-redis clean
 .SECONDARY: $(FUZZED) $(patsubst fuzz/%.c,build/fuzz/harness/%.o,$(wildcard fuzz/*.c))
 
@@ -58,6 +58,10 @@ torture: build
 
 chaos: build need-redis
 	QIM_CHAOS_ROUNDS=20 $(BIN)/pytest -q -s tests/redis_lua/test_chaos.py
+
+# What is too long for `make test`: three Cassandra nodes, restores, every crash, a real trace.
+scale-out: build services
+	QIM_TEST_LONG=1 $(BIN)/pytest -q -rP tests/scale_out tests/cli/test_scale_out.py $(ARGS)
 
 scale: build
 	$(BIN)/python benchmarks/scale.py

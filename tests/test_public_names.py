@@ -23,9 +23,9 @@ CONTRACTS = """
     AppendMailboxBatch ApplyResult Backend BackendOptions Claim Commit CommitEvent CommitLog
     Delivery DispatchManifest DispatchProgress DispatchReceipt DurabilityReceipt Fence Head
     LaneWatermark Lease Loaded LocalRegistry LogBounds LogSlice MailboxEntry MailboxPage
-    MailboxRangeQuery MailboxStore MessageRecord MessageStore NewsListener OUTBOX SessionStore
-    ShardRegistry Store StoreUrl Transition WatermarkAdvance check_unbroken claim_blocks
-    conversation_key unbroken
+    MailboxRangeQuery MailboxStore MessageArchive MessageRecord MessageStore NewsListener OUTBOX
+    SessionStore ShardRegistry Store StoreUrl Transition WatermarkAdvance check_unbroken
+    claim_blocks conversation_key unbroken
 """
 MESSENGER = """
     add_members backup close conversations create_group edit history listen mark_read members
@@ -67,4 +67,5 @@ def test_importing_the_library_loads_no_backend_and_no_tool():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "qim_store" in loaded
     backends = {"qim_store.lsm", "qim_store.memory", "qim_store.redis_lua", "redis"}
+    backends |= {"qim_store.scylla", "cassandra", "qim_store.kafka", "confluent_kafka"}
     assert not {*backends, "pytest", "rich", "typer"} & set(loaded)

@@ -47,7 +47,7 @@ def no_redis(monkeypatch, tmp_path):
 def test_each_workload_runs_on_a_store_and_its_peers(bench, lsm, no_redis, workload):
     result, saved = bench("--store", lsm, "--peers", "--workload", workload, "--in-process")
     assert result.status == 0, result.err
-    peers = [peer for peer in WORKLOADS[workload].peers if not peer.startswith("redis")]
+    peers = [peer for peer in WORKLOADS[workload].peers if not peer.startswith(("redis", "cql"))]
     assert len(saved["results"]) == len(WORKLOADS[workload].figures)
     for table in saved["results"]:
         assert [row["contender"] for row in table["rows"]] == [lsm, *peers]
@@ -106,7 +106,9 @@ def test_a_store_at_the_path_is_left_as_it_was(bench, tmp_path):
 
 def test_the_query_reaches_the_scratch_store_and_nothing_is_left(bench, lsm, tmp_path, monkeypatch):
     urls, really_open = [], qim_store.open
-    monkeypatch.setattr(qim_store, "open", lambda url: urls.append(url) or really_open(url))
+    monkeypatch.setattr(
+        qim_store, "open", lambda url, **parts: urls.append(url) or really_open(url, **parts)
+    )
     bench("--store", f"{lsm}/deep?cache_size=1MiB", "--workload", "send-lone", "--in-process")
     (url,) = urls
     assert url.startswith(f"{lsm}/deep/qim-bench-")

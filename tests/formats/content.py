@@ -6,9 +6,9 @@ import qim_store
 
 NOW = 1_800_000_000.0
 OPTIONS = {"mailbox_max_entries": 25, "mailbox_retention": timedelta(days=1)}
-# Redis expires keys by the real clock, and a fixture must outlast it.
+# Servers expire data by the real clock, and a fixture must outlast it.
 AGES = timedelta(days=100_000)
-REDIS_OPTIONS = OPTIONS | {"mailbox_retention": AGES, "dedup_window": AGES}
+LASTING_OPTIONS = OPTIONS | {"mailbox_retention": AGES, "dedup_window": AGES}
 TENANTS = (0, 2**63 - 1)
 USERS = (1, 2, 3, 4, 2**63 - 1)
 

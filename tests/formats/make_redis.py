@@ -15,7 +15,7 @@ import qim_store
 from qim_store import direct
 from qim_store.testing.faults import Fault
 from qim_store.testing.harness import Clock, Harness
-from tests.formats.content import NOW, REDIS_OPTIONS, TENANTS, read_everything
+from tests.formats.content import LASTING_OPTIONS, NOW, TENANTS, read_everything
 from tests.formats.make import chat
 from tests.redis_lua.servers import running, url_of
 
@@ -24,7 +24,7 @@ FIXTURE = Path(__file__).parent / "redis-1"
 
 async def write(servers):
     clock, url = Clock(NOW - 60), url_of(servers)
-    async with qim_store.open(url, shards=4, clock=clock, **REDIS_OPTIONS) as im:
+    async with qim_store.open(url, shards=4, clock=clock, **LASTING_OPTIONS) as im:
         cursors = [(4, (await im.sync(4)).cursor)]
         for tenant in TENANTS:
             await chat(im.tenant(tenant), clock)
@@ -34,7 +34,7 @@ async def write(servers):
         server.restart()
     # Another retention starts another bucket.
     async with qim_store.open(
-        url, clock=clock, **REDIS_OPTIONS | {"mailbox_retention": None}
+        url, clock=clock, **LASTING_OPTIONS | {"mailbox_retention": None}
     ) as im:
         for number in range(30):  # past the cap
             await im.send(4, direct(4, 4), str(number))
@@ -44,7 +44,7 @@ async def write(servers):
         stall = Fault(mailboxes, "append_batch", None, when=None, after=False, times=None)
         await im.send(2, direct(2, 2), "half delivered")
         await stall.reached()
-    async with qim_store.open(url, clock=clock, workers=False, **REDIS_OPTIONS) as im:
+    async with qim_store.open(url, clock=clock, workers=False, **LASTING_OPTIONS) as im:
         await im.send(1, direct(1, 3), "not delivered")
         Fault(
             im._core.stores.log, "append", qim_store.Unavailable(), when=None, after=False, times=1
@@ -54,7 +54,7 @@ async def write(servers):
     for number, server in enumerate(servers):
         server.copy_files(FIXTURE / f"instance-{number}")
     retries = [(1, direct(1, 2), "héllo 你好", "a1"), (1, direct(1, 3), "not published", "a2")]
-    async with qim_store.open(url, clock=Clock(NOW), **REDIS_OPTIONS) as im:
+    async with qim_store.open(url, clock=Clock(NOW), **LASTING_OPTIONS) as im:
         content = await read_everything(im, cursors, retries)
     return {"cursors": cursors, "retries": retries, "content": content}
 

@@ -1,5 +1,6 @@
 """A store written in each format still opens, whole."""
 
+import gzip
 import json
 import shutil
 from pathlib import Path
@@ -8,9 +9,11 @@ import pytest
 
 import qim_store
 from qim_store.lsm._manifest import FORMAT_VERSION
-from tests.formats.content import NOW, OPTIONS, REDIS_OPTIONS, read_everything
+from tests.formats import cells
+from tests.formats.content import LASTING_OPTIONS, NOW, OPTIONS, read_everything
 from tests.lsm.support import engine_of, in_a_loop, url_of
 from tests.redis_lua import servers
+from tests.scylla.support import new_keyspace
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -37,6 +40,19 @@ async def test_a_saved_redis_dataset_has_all_its_content(tmp_path):
         for number, server in enumerate(instances):
             server.replace_files(fixture / f"instance-{number}")
         url = servers.url_of(instances)
-        async with qim_store.open(url, clock=lambda: NOW, **REDIS_OPTIONS) as im:
+        async with qim_store.open(url, clock=lambda: NOW, **LASTING_OPTIONS) as im:
+            found = await read_everything(im, expected["cursors"], expected["retries"])
+    assert found == expected["content"]
+
+
+@in_a_loop
+async def test_a_saved_keyspace_has_all_its_content(tmp_path):
+    fixture = Path(__file__).parent / "scylla-1"
+    expected = json.loads(gzip.decompress((fixture / "expected.json.gz").read_bytes()))
+    assert all(ack["duplicate"] for ack in expected["content"]["retries"])
+    log = url_of(shutil.copytree(fixture / "log", tmp_path / "log"))
+    with new_keyspace() as (url, session):
+        cells.load(session, fixture / "keyspace.json.gz")
+        async with qim_store.open(url, log=log, clock=lambda: NOW, **LASTING_OPTIONS) as im:
             found = await read_everything(im, expected["cursors"], expected["retries"])
     assert found == expected["content"]

@@ -12,11 +12,22 @@ from qim_store import CorruptEntry
 from qim_store._model import records
 from qim_store._model.records import Codec, KeyType, Kind, Record, State, encode
 from qim_store._model.shard_state import Progress, ShardState
-from qim_store._pipeline.retention import ProgressMark
+from qim_store._pipeline.archiver import ArchiveOffset
+from qim_store._pipeline.retention import Marks, ProgressMark
 from qim_store.lsm._log import _LogRow, _StreamState, _Stretch
 from qim_store.lsm._unpublished import _Batch
 from qim_store.redis_lua._placement import Layout, Phase
 from qim_store.redis_lua._shard_codec import Arrival, Bucket, _StoredState, _Unfinished
+from qim_store.scylla import (
+    _buckets,
+    _conversations,
+    _groups,
+    _markers,
+    _progress,
+    _registry,
+    _setup,
+    _shard,
+)
 
 EVENT = records.CommitEvent(
     kind=Kind.MEMBERSHIP,
@@ -37,7 +48,35 @@ EVENT_HEX = "9e 01 03 c40165 c40163 04 05 06 07 08 09 c4016d 0a c3 c40175"
 
 BUCKET = Bucket(number=2, seq_high=3, opened_ms=4, retention_ms=5, expires_ms=6)
 BUCKET_HEX = "96 01 02 03 04 05 06"
+CQL_BUCKET = _buckets.Bucket(number=2, after_seq=3, opened_ms=4, retention_ms=5)
+CQL_BUCKET_HEX = "95 01 02 03 04 05"
+PROGRESS, PROGRESS_HEX = Progress(b"d", 2, 3), "95 01 c40164 02 03 90"
+BEGUN = _shard.Begun(progress=PROGRESS, bucket=CQL_BUCKET, arrived_ms=6)
+BEGUN_HEX = f"94 01 {PROGRESS_HEX} {CQL_BUCKET_HEX} 06"
+INTENT = _conversations.Intent(
+    name=b"n", messages=[], parts=2, claims={}, transition=None, transition_users=b"u"
+)
+INTENT_HEX = "97 01 c4016e 90 02 80 c0 c40175"
 GOLDEN = [
+    (ArchiveOffset(offset=2), "92 01 02"),
+    (Marks(marks=[ProgressMark(2, [3])]), "92 01 91 93 01 02 9103"),
+    (CQL_BUCKET, CQL_BUCKET_HEX),
+    (BEGUN, BEGUN_HEX),
+    (
+        _shard.ShardRow(state=ShardState(packed_watermarks=b""), bucket=None, begun={b"i": BEGUN}),
+        f"94 01 9a 01 00 c400 01 c400 ff 90 00 00 00 c0 81 c40169 {BEGUN_HEX}",
+    ),
+    (_progress.Filed(progress={b"i": PROGRESS}), f"92 01 81 c40169 {PROGRESS_HEX}"),
+    (INTENT, INTENT_HEX),
+    (_conversations.Staged(messages=[]), "92 01 90"),
+    (
+        _conversations.Conversation(head=None, unpublished=[EVENT], intent=INTENT),
+        f"94 01 c0 91 {EVENT_HEX} {INTENT_HEX}",
+    ),
+    (_groups.Roster(version=2, members=b"u"), "93 01 02 c40175"),
+    (_markers.Marker(slot=b"s", written_us=2, conversations=[b"c"]), "94 01 c40173 02 91c40163"),
+    (_registry.Leases(epoch=2, held={"n": (b"o", 3, 4)}), "93 01 02 81 a16e 93 c4016f 03 04"),
+    (_setup.Layout(identity=b"i", shards=2), "93 01 c40169 02"),
     (
         records.MessageRecord(
             conversation=b"c",

@@ -1,10 +1,13 @@
 """Short ways to open a Scylla store, and to go behind its back."""
 
+import secrets
 from contextlib import contextmanager
+from urllib.parse import urlsplit, urlunsplit
 
 import qim_store
 from qim_store.contracts import StoreUrl
-from qim_store.scylla import _driver, _settings
+from qim_store.scylla import _driver, _schema, _settings, _setup
+from tests.services.shared import scylla_url
 
 
 @contextmanager
@@ -50,3 +53,19 @@ def delete_rows(url, store, table):
         where = " AND ".join(f"{name} = %s" for name in names)
         for key in set(rows_of(url, store, table, ", ".join(names))):
             session.execute(f"DELETE FROM {table} WHERE {where}", key)
+
+
+@contextmanager
+def new_keyspace():
+    """Yields its URL, and a session in it."""
+    name = f"qim_{secrets.token_hex(8)}"
+    url = urlunsplit(urlsplit(scylla_url("qim"))._replace(path=f"/{name}"))
+    with session_of(url) as session:
+        place = name, _driver.local_datacenter(session)
+        scylla = bool(session.execute(_setup._IS_SCYLLA).one())
+        session.execute(_schema.keyspace_statement(*place, 1, scylla=scylla))
+        try:
+            session.set_keyspace(name)
+            yield url, session
+        finally:
+            session.execute(f"DROP KEYSPACE {name}", timeout=120)

@@ -125,10 +125,10 @@ def _made(
 
 
 _MAKERS: dict[str, Callable[[StoreUrl], AbstractContextManager[Scratch]]] = {
-    "kafka": _kafka,
     "lsm": _lsm,
     "memory": _memory,
     "redis": _redis,
     "rediss": _redis,
     "scylla": _scylla,
+    "kafka": _kafka,
 }
