@@ -24,6 +24,8 @@ Write = tuple[str, Row]
 
 STORE = "$store"  # in a statement, stands for the store's number
 IN_MAX = 100  # ScyllaDB's limit on the keys of one IN
+# Cassandra warns of a batch that has over 10 partitions, or over 5 KiB in several.
+SMALL_ROWS_MAX, SMALL_VALUE_MAX_BYTES = 10, 400
 
 _PAGE_ROWS = 5_000
 _CALL_WINDOW = 64  # so that one large call leaves room for others
@@ -79,6 +81,18 @@ class Cql:
     async def write_rows(self, text: str, rows: Sequence[Row]) -> None:
         """Rows of one partition, in one request."""
         await self._persist(await self._batch(text, rows), writing=True)
+
+    async def write_small(self, text: str, rows: Sequence[Row]) -> None:
+        """Rows of any partitions. Those with one first replica share requests."""
+        by_replica: dict[Any, list[Any]] = {}
+        for step in in_steps(rows, _CALL_WINDOW):
+            for row in step:
+                statement = await self._bind(text, row)
+                replica = _driver.first_replica(self._session, self.settings, statement)
+                by_replica.setdefault(replica, []).append(statement)
+            await asyncio.sleep(0)
+        steps = [step for own in by_replica.values() for step in in_steps(own, SMALL_ROWS_MAX)]
+        await each(lambda step: self._persist(_together(step), writing=True), steps)
 
     async def write_if(self, text: str, rows: Sequence[Row]) -> bool:
         """Rows of one partition: all, or none if a condition fails."""
@@ -143,12 +157,7 @@ class Cql:
         return self._prepared[text]
 
     async def _batch(self, text: str, rows: Sequence[Row]) -> Any:
-        if len(rows) == 1:
-            return await self._bind(text, rows[0])
-        batch = BatchStatement(BatchType.UNLOGGED)
-        for row in rows:
-            batch.add(await self._bind(text, row))
-        return batch
+        return _together([await self._bind(text, row) for row in rows])
 
     async def _persist(self, statement: Any, position: Any = None, *, writing: bool) -> Any:
         attempt, began, in_doubt = 0, time.monotonic(), None
@@ -195,6 +204,15 @@ class Cql:
         while self._answered:
             if not (waiter := self._answered.popleft()).done():
                 waiter.set_result(None)
+
+
+def _together(statements: Sequence[Any]) -> Any:
+    if len(statements) == 1:
+        return statements[0]
+    batch = BatchStatement(BatchType.UNLOGGED)
+    for statement in statements:
+        batch.add(statement)
+    return batch
 
 
 async def each(work: Callable[[Item], Awaitable[T]], items: Iterable[Item]) -> list[T]:

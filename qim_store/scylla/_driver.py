@@ -73,6 +73,11 @@ def local_datacenter(session: Any) -> str:
     return str(policy._child_policy.local_dc)
 
 
+def first_replica(session: Any, settings: Settings, statement: Any) -> Any:
+    replicas = session.cluster.metadata.get_replicas(settings.keyspace, statement.routing_key)
+    return replicas[0] if replicas else None
+
+
 def was_not_sent(error: Exception) -> bool:
     """A connection refuses requests while its socket's buffer is full."""
     return any(isinstance(cause, ConnectionBusy) for cause in _causes(error))

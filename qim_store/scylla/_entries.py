@@ -2,17 +2,19 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec import Struct
 
 from qim_store._model import users
 from qim_store._model.errors import CorruptEntry
 from qim_store.scylla._buckets import Bucket
-from qim_store.scylla._cql import STORE, Cql, Write, in_steps
+from qim_store.scylla._cql import SMALL_VALUE_MAX_BYTES, STORE, Cql, Row, Write, in_steps, together
 
 HEADER_BYTES = 7  # the format, and the time of arrival
 
 _FORMAT = b"\x01"
+_FEW = 4  # recipients, who are not worth a request of their own
 
 _PUT = (
     "UPDATE $.mailbox_entry USING TTL ? SET entry = ? "
@@ -50,22 +52,23 @@ def arrival_of(entry: bytes) -> int:
 
 async def put(cql: Cql, postings: Sequence[Posting]) -> None:
     """One statement serves a hundred recipients, and carries the payload once."""
-    writes: list[Write] = []
+    many: list[Write] = []
+    few: list[Row] = []
     now_ms = wall_ms()
     for posting in postings:
         entry = _FORMAT + posting.arrived_ms.to_bytes(HEADER_BYTES - 1) + posting.payload
         head = posting.bucket.ttl(now_ms), entry, posting.tenant
         tail = posting.bucket.number, posting.mailbox_seq
-        for step in in_steps(users.unpack(users.normalize(posting.recipients))):
-            one = len(step) == 1  # which the driver can send to a replica
-            writes.append(
-                (_PUT_ONE if one else _PUT_MANY, (*head, step[0] if one else step, *tail))
-            )
-    await cql.write_all(writes)
+        reached = users.unpack(users.normalize(posting.recipients))
+        if len(reached) <= _FEW and len(entry) <= SMALL_VALUE_MAX_BYTES:
+            few += [(*head, user, *tail) for user in reached]
+        else:
+            many += [(_PUT_MANY, (*head, step, *tail)) for step in in_steps(reached)]
+    await together(partial(cql.write_all, many), partial(cql.write_small, _PUT_ONE, few))
+    await cql.write_all(_proofs(postings))  # last, since a proof says that its bucket has entries
 
 
-def proofs(postings: Sequence[Posting]) -> list[Write]:
-    """To write after the entries: a proof says that its bucket has some."""
+def _proofs(postings: Sequence[Posting]) -> list[Write]:
     groups: dict[tuple[Bucket, int], list[Posting]] = {}
     for posting in postings:
         groups.setdefault((posting.bucket, posting.tenant), []).append(posting)

@@ -26,7 +26,7 @@ from qim_store.contracts import (
 )
 from qim_store.scylla import _entries, _progress
 from qim_store.scylla._buckets import Bucket
-from qim_store.scylla._cql import Cql, pause
+from qim_store.scylla._cql import Cql, pause, together
 from qim_store.scylla._entries import Posting
 from qim_store.scylla._registers import RACES_MAX, Register, Registers, contended
 
@@ -110,7 +110,6 @@ class Shard:
         ]
         if pending:
             await _entries.put(self._cql, postings)
-            await self._cql.write_all(_entries.proofs(postings))
             await self._row.change(partial(_appended, pending))
 
     async def apply(self, fence: Fence, deliveries: Sequence[Delivery]) -> Sequence[int] | None:
@@ -148,9 +147,11 @@ class Shard:
             seq, users = base + d.log_offset, d.recipients.tobytes()
             postings.append(Posting(bucket, arrived_ms, seq, d.tenant_id, users, d.payload))
             progress[d.dispatch_id] = Progress(d.digest, seq, seq)
-        await _entries.put(self._cql, postings)
+        # Entries still come before progress: what is filed counts only once the row is swapped.
         filing = _progress.filing(self._number, progress | fused.repeats)
-        await self._cql.write_all(_entries.proofs(postings) + filing)
+        await together(
+            partial(_entries.put, self._cql, postings), partial(self._cql.write_all, filing)
+        )
 
     def _begin(
         self, row: ShardRow, manifests: Sequence[DispatchManifest], known: dict[bytes, Progress]

@@ -120,14 +120,14 @@ async def test_users_whose_replicas_are_down_hold_back_only_their_lane(url):
         proxy.choose = lambda text: (
             Mishap.LOST_REQUEST if "entry = ?" in text and " IN " in text else None
         )
-        first, second = users_in(1, 0, 5, 2)
+        first, *rest = users_in(1, 0, 5, 9)
         other = users_in(1, 0, 6, 1)[0]
-        batch = [delivery(0, first, second), delivery(1, other)]
+        batch = [delivery(0, first, *rest), delivery(1, other)]
         assert list((await store.apply_dispatches(fence, batch)).behind) == [5]
         assert (await offsets(store, first), await offsets(store, other)) == ([], [1])
         proxy.choose = lambda text: None
         assert not (await store.apply_dispatches(fence, batch)).behind
-        assert await offsets(store, second) == [0]
+        assert await offsets(store, rest[-1]) == [0]
 
 
 @in_a_loop
