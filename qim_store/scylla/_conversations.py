@@ -18,7 +18,7 @@ from qim_store._model.errors import CorruptEntry, Unavailable
 from qim_store._model.records import Codec, Record, encode
 from qim_store.contracts import Claim, Commit, CommitEvent, Head, MessageRecord, Transition
 from qim_store.scylla._claims import Claims
-from qim_store.scylla._cql import STORE, Cql, failing_as, together
+from qim_store.scylla._cql import STORE, Cql, each, failing_as, together
 from qim_store.scylla._groups import Groups
 from qim_store.scylla._history import History
 from qim_store.scylla._registers import Cell, Registers
@@ -77,6 +77,12 @@ class Conversations:
     async def read(self, key: bytes) -> Seen:
         return await self._seen(key, await self._registers.read(key))
 
+    async def read_many(self, keys: Sequence[bytes]) -> list[Seen]:
+        found = [Seen(cell, _row_in(cell)) for cell in await self._registers.read_many(keys)]
+        open_rows = [pair for pair in zip(keys, found, strict=True) if pair[1].row.intent]
+        await each(lambda pair: self._seen(pair[0], pair[1].cell), open_rows)
+        return found
+
     async def swap(self, key: bytes, before: Seen, row: Conversation) -> tuple[bool, Seen]:
         """Whether it was stored, and the row as it was last seen."""
         stored, cell = await self._registers.swap(key, before.cell, value := encode(row))
@@ -110,7 +116,7 @@ class Conversations:
             await self._cql.write_all(blanks)
 
     async def _seen(self, key: bytes, cell: Cell) -> Seen:
-        row = Conversation() if cell.value is None else _CONVERSATIONS.one(cell.value)
+        row = _row_in(cell)
         if row.intent is not None:
             with failing_as(Unavailable):  # these writes are not the caller's
                 await self._carry_out(key, row.intent)
@@ -142,9 +148,13 @@ class Conversations:
             await self.history.put(_STAGED.one(rows[0][0]).messages)
             return
         # Parts go only after someone has carried the intent out, and taken it off the row.
-        held = _CONVERSATIONS.one((await self._registers.read(key)).value or b"").intent
+        held = _row_in(await self._registers.read(key)).intent
         if held is not None and held.name == intent.name:
             raise CorruptEntry("a part of a commit is missing; restore from a backup")
+
+
+def _row_in(cell: Cell) -> Conversation:
+    return Conversation() if cell.value is None else _CONVERSATIONS.one(cell.value)
 
 
 def _size(message: MessageRecord) -> int:

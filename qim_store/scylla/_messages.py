@@ -36,14 +36,14 @@ class ScyllaMessageStore(ScyllaStore, MessageStore):
     async def load(self, conversations: Sequence[bytes], claim_keys: Sequence[bytes]) -> Loaded:
         self._check_keys(conversations)
         seen, claims = await together(
-            partial(each, self._rows.read, conversations),
+            partial(self._rows.read_many, conversations),
             partial(self._rows.claims.reservations, claim_keys),
         )
         if claims:
-            await each(self._rows.read, {claim.conversation for claim in claims.values()})
+            await self._rows.read_many([claim.conversation for claim in claims.values()])
             claims |= await self._rows.claims.receipts(claims)
             # The conversations come last, so they show every event that a claim reflects.
-            seen = await each(self._rows.read, conversations)
+            seen = await self._rows.read_many(conversations)
         self._batch = dict(zip(conversations, seen, strict=True))
         return Loaded(
             [own.row.head for own in seen],
@@ -85,7 +85,7 @@ class ScyllaMessageStore(ScyllaStore, MessageStore):
         keys = list({key: None for marker in markers for key in marker.conversations})
         events: list[CommitEvent] = []
         for step in in_steps(keys, _RECOVERY_STEP):
-            for seen in await each(self._rows.read, step):
+            for seen in await self._rows.read_many(step):
                 events += seen.row.unpublished
             if len(events) >= limit:
                 return events[:limit]
@@ -95,7 +95,7 @@ class ScyllaMessageStore(ScyllaStore, MessageStore):
 
     async def heads(self, conversations: Sequence[bytes]) -> Sequence[Head | None]:
         self._check_keys(conversations)
-        return [seen.row.head for seen in await each(self._rows.read, conversations)]
+        return [seen.row.head for seen in await self._rows.read_many(conversations)]
 
     async def get(
         self, refs: Sequence[tuple[bytes, int]], *, bodies: bool = False, latest: bool = False

@@ -6,14 +6,14 @@ A row's revision is the random tokens of its last few writes, newest first.
 import asyncio
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
 from qim_store._model.errors import OutcomeUnknown, Overloaded, QimError
 from qim_store._model.records import Codec, R, encode
-from qim_store.scylla._cql import STORE, Cql, failing_as, pause
+from qim_store.scylla._cql import STORE, Cql, each, failing_as, in_steps, pause
 
 T = TypeVar("T")
 
@@ -34,11 +34,22 @@ class Registers:
         self._cql = cql
         row = f"WHERE store = {STORE} AND name = ?"
         self._read = f"SELECT revision, value FROM $.{table} {row}"
+        self._read_many = (
+            f"SELECT name, revision, value FROM $.{table} WHERE store = {STORE} AND name IN ?"
+        )
         self._swap = f"UPDATE $.{table} SET revision = ?, value = ? {row} IF revision = ?"
 
     async def read(self, name: bytes, *, serial: bool = False) -> Cell:
         rows = await self._cql.read(self._read, name, serial=serial)
         return Cell(*rows[0]) if rows else Cell()
+
+    async def read_many(self, names: Sequence[bytes]) -> list[Cell]:
+        if len(names) == 1:  # which the driver can send to a replica
+            return [await self.read(names[0])]
+        steps = in_steps(list(set(names)))
+        answers = await each(lambda step: self._cql.read(self._read_many, step), steps)
+        found = {name: Cell(revision, value) for rows in answers for name, revision, value in rows}
+        return [found.get(name) or Cell() for name in names]
 
     async def swap(self, name: bytes, before: Cell, value: bytes) -> tuple[bool, Cell]:
         """Whether it was stored, and the cell as it was last seen."""
@@ -112,7 +123,7 @@ class Register(Generic[R]):
         try:
             async with self.turn:
                 if not change.done:
-                    await self._apply([each for each in self._waiting if not each.done])
+                    await self._apply([own for own in self._waiting if not own.done])
         finally:
             self._waiting.remove(change)
         if isinstance(change.outcome, QimError):
