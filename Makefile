@@ -61,7 +61,7 @@ chaos: build need-redis
 
 # What is too long for `make test`: three Cassandra nodes, restores, every crash, a real trace.
 scale-out: build services
-	QIM_TEST_LONG=1 $(BIN)/pytest -q -rP tests/scale_out tests/cli/test_scale_out.py $(ARGS)
+	QIM_TEST_LONG=1 $(BIN)/pytest -q -rP tests/scale_out tests/*/test_scale_out.py $(ARGS)
 
 scale: build
 	$(BIN)/python benchmarks/scale.py

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from qim_store._messenger.options import Settings
 from qim_store._model.errors import ConfigError, NotFound
-from qim_store._pipeline.archiver import check_archive
+from qim_store._model.results import Durability
+from qim_store._pipeline.archiver import hold_outbox
 from qim_store._pipeline.stores import Archiving, Stores
 from qim_store._pipeline.tiers import TieredMessages
 from qim_store.contracts import (
-    OUTBOX,
     Backend,
     BackendOptions,
     CommitLog,
@@ -113,8 +113,12 @@ async def open_stores(settings: Settings, cleanup: AsyncExitStack) -> Stores:
     log = await part("log", settings.log_url or settings.url, registry)
     stores = assemble(main, messages, log)
     facts = stores.message_facts()
-    if log not in (main, messages):
-        await _check_unused(stores.log, facts)
+    _check_can_lead(messages, log, "log")
+    if await stores.log.bind(messages.identity) != messages.identity:
+        raise ConfigError(
+            "this log= holds the events of another store, or of one whose messages have been "
+            "wiped; restore those, or give this store a log of its own"
+        )
     # Mailboxes refer to one log and one message store, and would misread any other.
     await _pin(registry, "messages", messages)
     await _pin(registry, "log", log)
@@ -143,6 +147,7 @@ def assemble(main: Backend, messages: Backend, log: Backend) -> Stores:
 
 async def _with_archive(stores: Stores, facts: ShardRegistry, backend: Backend) -> Stores:
     archive, own_facts = store_of(backend, MessageArchive), store_of(backend, ShardRegistry)
+    _check_can_lead(stores.messages.backend, backend, "archive")
     # Records are found by sequence, so another store's would show in this one's history.
     identity = stores.messages.backend.identity
     if await own_facts.fix_fact("messages", identity) != identity:
@@ -152,20 +157,15 @@ async def _with_archive(stores: Stores, facts: ShardRegistry, backend: Backend) 
         )
     await _pin(facts, "archive", backend)
     tiers = Archiving(stores.messages, facts, archive, own_facts)
-    await check_archive(tiers, stores.log)
-    return replace(stores, messages=TieredMessages(stores.messages, archive), archiving=tiers)
+    await hold_outbox(tiers)
+    return replace(stores, messages=TieredMessages(tiers), archiving=tiers)
 
 
-async def _check_unused(log: CommitLog, facts: ShardRegistry) -> None:
-    # The fact is read again last: a handle that opened at the same time pins before it sends.
-    if (
-        await facts.fact("log") is None
-        and (await log.bounds(OUTBOX)).end
-        and await facts.fact("log") is None
-    ):
+def _check_can_lead(messages: Backend, follower: Backend, option: str) -> None:
+    if follower is not messages and messages.durability is Durability.BUFFERED:
         raise ConfigError(
-            "this log= holds the events of another store, or of one whose messages have been "
-            "wiped; restore those, or give this store a log of its own"
+            f"after a crash, a separate {option}= would hold what the messages' store had not "
+            "synced, and has lost; on Redis, set `appendfsync always`"
         )
 
 

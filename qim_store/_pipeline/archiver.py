@@ -9,6 +9,8 @@ has lost what the hot tier may have dropped.
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
 
+from msgspec.structs import replace
+
 from qim_store._model.constants import MIB
 from qim_store._model.errors import Fenced, ReadinessFailed
 from qim_store._model.records import EVENTS, Codec, MessageRecord, Record, encode
@@ -21,35 +23,38 @@ DROP_EVERY_S = 1.0
 
 _BATCH = 1_024
 _STEP_MAX_BYTES = 8 * MIB
-_RACES_MAX = 8
 
 
-class ArchiveOffset(Record, frozen=True):
-    """Every message of the outbox below this offset is in the archive."""
+class ArchivePoint(Record, frozen=True):
+    """Every message of the outbox below `offset` is in the archive."""
 
-    offset: int
+    batches: int = 0  # which only rises, though a log that lost its tail starts again
+    offset: int = 0
+    token: bytes | None = None  # of the stretch that had the last of them
 
 
-_OFFSETS = Codec(ArchiveOffset)
+_POINTS = Codec(ArchivePoint)
 
 
-async def stored_offset(registry: ShardRegistry, name: str) -> int | None:
+async def stored_point(registry: ShardRegistry, name: str) -> ArchivePoint | None:
     stored = await registry.fact(name)
-    return None if stored is None else _OFFSETS.one(stored).offset
+    return None if stored is None else _POINTS.one(stored)
 
 
-async def check_archive(tiers: Archiving, log: CommitLog) -> int:
-    """Returns the offset to go on from. The first call starts the archive at the oldest kept."""
-    watermark = await stored_offset(tiers.hot_facts, WATERMARK)
-    position = await stored_offset(tiers.archive_facts, POSITION)
-    if watermark is None:
-        watermark = position = (await log.bounds(OUTBOX)).first if position is None else position
-        await _raise(tiers.archive_facts, POSITION, position)
-        await _raise(tiers.hot_facts, WATERMARK, watermark)
-    if position is None or position < watermark:
+async def hold_outbox(tiers: Archiving) -> None:
+    """With a watermark, no handle trims what is not archived."""
+    await tiers.hot_facts.fix_fact(WATERMARK, encode(ArchivePoint()))
+    await check_archive(tiers)
+
+
+async def check_archive(tiers: Archiving) -> ArchivePoint:
+    """Returns the watermark, which is read first since it is written last."""
+    watermark = await stored_point(tiers.hot_facts, WATERMARK) or ArchivePoint()
+    position = await stored_point(tiers.archive_facts, POSITION) or ArchivePoint()
+    if position.batches < watermark.batches:
         raise ReadinessFailed(
-            f"the archive had everything below outbox offset {watermark}, and is now at "
-            f"{position}; it was wiped or restored alone. Restore a newer copy of it."
+            f"the archive had {watermark.batches:,} batches, and now has {position.batches:,}; "
+            "it was wiped or restored alone. Restore a newer copy of it."
         )
     return watermark
 
@@ -65,18 +70,20 @@ class HistoryArchiver:
 
     async def run(self) -> None:
         """Copying and dropping stop together, so the hot tier only grows while this is down."""
-        offset = await check_archive(self._tiers, self._log)
+        point = await check_archive(self._tiers)
+        if not point.offset or point.token != await self._token(point.offset):
+            point = replace(point, offset=(await self._log.bounds(OUTBOX)).first)
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._keep_dropping())
                 while True:
-                    offset = await self._archive_from(offset)
+                    point = await self._archive_from(point)
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
 
-    async def _archive_from(self, offset: int) -> int:
+    async def _archive_from(self, point: ArchivePoint) -> ArchivePoint:
         hot, archive = self._tiers.hot, self._tiers.archive
-        batch = await self._log.read(OUTBOX, offset, _BATCH)
+        batch = await self._log.read(OUTBOX, point.offset, _BATCH)
         events = EVENTS.many(batch.records)
         refs = list({(e.conversation, e.seq): None for e in events if e.kind in MESSAGE_KINDS})
         archived: list[tuple[bytes, int, int]] = []
@@ -87,18 +94,33 @@ class HistoryArchiver:
                 step = list(filter(None, await hot.get(refs, bodies=True, latest=True)))
             await hot.hand_over(archive)
             await archive.put(step)
-            archived += [(record.conversation, record.seq, record.revision) for record in step]
+            archived += await self._held_by_archive(step)
         offset = batch.offsets[-1] + 1
+        point = ArchivePoint(point.batches + 1, offset, await self._token(offset))
         await self._log.hand_over(archive)
-        await _raise(self._tiers.archive_facts, POSITION, offset)
+        await _advance(self._tiers.archive_facts, POSITION, point)
         await hot.mark_archived(archived, self._now_ms())
-        await _raise(self._tiers.hot_facts, WATERMARK, offset)
-        return offset
+        await _advance(self._tiers.hot_facts, WATERMARK, point)
+        return point
+
+    async def _held_by_archive(self, put: list[MessageRecord]) -> list[tuple[bytes, int, int]]:
+        """A hot tier that was rolled back can give out a revision that the archive has already."""
+        revised = [record for record in put if record.revision]
+        refs = [(record.conversation, record.seq) for record in revised]
+        copies = await self._tiers.archive.get(refs, bodies=True)
+        rivals = {
+            ref for ref, ours, copy in zip(refs, revised, copies, strict=True) if ours != copy
+        }
+        held = (record for record in put if (record.conversation, record.seq) not in rivals)
+        return [(record.conversation, record.seq, record.revision) for record in held]
+
+    async def _token(self, next_offset: int) -> bytes | None:
+        return await self._log.stretch_token(OUTBOX, next_offset - 1)
 
     async def _keep_dropping(self) -> None:
         while True:
             await asyncio.sleep(DROP_EVERY_S)
-            await check_archive(self._tiers, self._log)
+            await check_archive(self._tiers)
             await self._tiers.hot.drop_archived(self._now_ms() - self._keep_hot_ms)
 
 
@@ -113,11 +135,13 @@ def _steps(records: Sequence[MessageRecord]) -> Iterator[list[MessageRecord]]:
             step, size = [], 0
 
 
-async def _raise(registry: ShardRegistry, name: str, offset: int) -> None:
-    for _ in range(_RACES_MAX):
-        stored = await registry.fact(name)
-        if stored is not None and _OFFSETS.one(stored).offset >= offset:
-            return
-        if await registry.swap_fact(name, stored, encode(ArchiveOffset(offset))):
-            return
-    raise Fenced("another process is archiving too")
+async def _advance(registry: ShardRegistry, name: str, point: ArchivePoint) -> None:
+    """By one batch. The position may be there already, from an attempt that went no further."""
+    stored = await registry.fact(name)
+    batches = 0 if stored is None else _POINTS.one(stored).batches
+    if batches < point.batches - 1:
+        raise ReadinessFailed(f"the {name} has gone back; was a tier restored alone?")
+    if batches >= point.batches and name == POSITION:
+        return
+    if batches >= point.batches or not await registry.swap_fact(name, stored, encode(point)):
+        raise Fenced("another process is archiving too")

@@ -68,7 +68,7 @@ class Committer:
             async with self._lock:
                 # While the outbox is down, refuse new work rather than pile up more behind it.
                 if self._may_have_backlog:
-                    await self._recover()
+                    await self._recover(or_go_on=True)
                 with unbroken():
                     for turns in _first_turns(commands):
                         await self._run_rounds(turns, decided)
@@ -85,10 +85,15 @@ class Committer:
         async with self._lock:
             return await self._recover()
 
-    async def _recover(self) -> bool:
+    async def _recover(self, *, or_go_on: bool = False) -> bool:
         for _ in range(_RECOVERY_BATCHES_MAX):
             with unbroken():
-                events = await self._messages.unpublished(_RECOVERY_BATCH)
+                try:
+                    events = await self._messages.unpublished(_RECOVERY_BATCH)
+                except (Unavailable, CorruptEntry):
+                    if not or_go_on:
+                        raise
+                    events = []  # one conversation that can't be read must not stop the rest
                 await self._publish(events)
             if len(events) < _RECOVERY_BATCH:
                 self._may_have_backlog = False

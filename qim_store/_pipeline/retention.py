@@ -8,7 +8,7 @@ from qim_store._model.constants import (
     ID_LIMIT,
 )
 from qim_store._model.records import Codec, Record, encode
-from qim_store._pipeline.archiver import WATERMARK, stored_offset
+from qim_store._pipeline.archiver import WATERMARK, stored_point
 from qim_store._pipeline.materializer import replay_from
 from qim_store._pipeline.sharing import for_each
 from qim_store._pipeline.stores import Stores
@@ -40,7 +40,9 @@ class Retention:
         self._now_ms = now_ms
         # Short-lived mailboxes should not leave a week of progress behind them.
         window_ms = max(mailbox_retention_ms or ID_LIMIT, DISPATCH_PROGRESS_RETENTION_MIN_MILLIS)
-        self._replay_window_ms = min(window_ms, DISPATCH_PROGRESS_RETENTION_MILLIS)
+        # But an event that the outbox still keeps may be fanned out again.
+        kept_ms = stores.log.replay_window_ms * (_MARKS_IN_A_WINDOW + 2) // _MARKS_IN_A_WINDOW
+        self._replay_window_ms = max(min(window_ms, DISPATCH_PROGRESS_RETENTION_MILLIS), kept_ms)
 
     async def trim_logs(self) -> None:
         """Below each stream's slowest consumer, as of the log's replay window ago."""
@@ -67,8 +69,8 @@ class Retention:
             return
         if stream == OUTBOX:
             # Asked even with no archive here: another handle may have added one since.
-            archived = await stored_offset(stores.message_facts(), WATERMARK)
-            consumers = [bounds.checkpoint, ID_LIMIT if archived is None else archived]
+            archived = await stored_point(stores.message_facts(), WATERMARK)
+            consumers = [bounds.checkpoint, ID_LIMIT if archived is None else archived.offset]
         else:
             materialized = replay_from(await stores.mailboxes.lane_watermarks(stream))
             consumers = [materialized, await stores.sessions.checkpoint(stream)]

@@ -1,11 +1,17 @@
 """A MessageStore with an archive behind it, read as one.
 
-The hot tier is always read first. A message leaves it only once the archive has that revision, so
-one that moves between the two reads is found by the second.
+The hot tier is read first, and wins: it has the highest revision of whatever it has. A message
+leaves it only once the archive has that revision, so one that moves between the two reads is found
+by the second.
 """
 
+import asyncio
 from collections.abc import Sequence
+from time import monotonic
 
+from qim_store._model.errors import Unavailable
+from qim_store._pipeline.archiver import check_archive
+from qim_store._pipeline.stores import Archiving
 from qim_store.contracts import (
     Commit,
     CommitEvent,
@@ -17,24 +23,26 @@ from qim_store.contracts import (
     Transition,
 )
 
+CHECK_EVERY_S = 1.0
+WRITER_PATIENCE_S = 2.0  # every send of the handle waits behind a writer
+_SHUN_S = 5.0
+
 
 class TieredMessages(MessageStore):
-    def __init__(self, hot: MessageStore, archive: MessageArchive) -> None:
-        super().__init__(hot.backend)
-        self.hot = hot
-        self.archive = archive
+    def __init__(self, tiers: Archiving) -> None:
+        super().__init__(tiers.hot.backend)
+        self.hot = tiers.hot
+        self._tiers = tiers
+        self._trusted_until = self._shunned_until = 0.0
 
     async def get(
         self, refs: Sequence[tuple[bytes, int]], *, bodies: bool = False, latest: bool = False
     ) -> Sequence[MessageRecord | None]:
-        found = list(await self.hot.get(refs, bodies=bodies, latest=latest))
-        # A writer asks both: a hot tier that was rolled back must not give a revision out again.
-        if asked := [at for at, record in enumerate(found) if latest or record is None]:
-            archived = await self.archive.get([refs[at] for at in asked], bodies=bodies)
-            for at, record in zip(asked, archived, strict=True):
-                if record is not None:
-                    found[at] = _later(found[at], record)
-        return found
+        found = await self.hot.get(refs, bodies=bodies, latest=latest)
+        if not (missing := [ref for ref, hot in zip(refs, found, strict=True) if hot is None]):
+            return found
+        cold = iter(await (self._get_soon if latest else self._get_cold)(missing, bodies))
+        return [next(cold) if hot is None else hot for hot in found]
 
     async def scan(
         self, conversation: bytes, after: int, before: int, limit: int, *, newest_first: bool
@@ -44,11 +52,9 @@ class TieredMessages(MessageStore):
             after, before = (hot[-1].seq - 1, before) if newest_first else (after, hot[-1].seq + 1)
         if len(hot) >= before - after - 1:
             return hot
-        found = {record.seq: record for record in hot}
-        for record in await self.archive.scan(
-            conversation, after, before, limit, newest_first=newest_first
-        ):
-            found[record.seq] = _later(found.get(record.seq), record)
+        archive = await self._archive()
+        cold = await archive.scan(conversation, after, before, limit, newest_first=newest_first)
+        found = {record.seq: record for record in (*cold, *hot)}
         return [found[seq] for seq in sorted(found, reverse=newest_first)[:limit]]
 
     async def load(self, conversations: Sequence[bytes], claim_keys: Sequence[bytes]) -> Loaded:
@@ -74,6 +80,25 @@ class TieredMessages(MessageStore):
     async def members_at(self, conversation: bytes, version: int) -> bytes:
         return await self.hot.members_at(conversation, version)
 
+    async def _archive(self) -> MessageArchive:
+        """Checked now and then, since one that was restored would only look shorter."""
+        if monotonic() >= self._trusted_until:
+            await check_archive(self._tiers)
+            self._trusted_until = monotonic() + CHECK_EVERY_S
+        return self._tiers.archive
 
-def _later(hot: MessageRecord | None, archived: MessageRecord) -> MessageRecord:
-    return archived if hot is None or archived.revision > hot.revision else hot
+    async def _get_cold(
+        self, refs: Sequence[tuple[bytes, int]], bodies: bool
+    ) -> Sequence[MessageRecord | None]:
+        return await (await self._archive()).get(refs, bodies=bodies)
+
+    async def _get_soon(
+        self, refs: Sequence[tuple[bytes, int]], bodies: bool
+    ) -> Sequence[MessageRecord | None]:
+        if monotonic() >= self._shunned_until:
+            try:
+                async with asyncio.timeout(WRITER_PATIENCE_S):
+                    return await self._get_cold(refs, bodies)
+            except TimeoutError:
+                self._shunned_until = monotonic() + _SHUN_S
+        raise Unavailable("this message is in the archive, which is not answering; try again")

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from qim_store._model.errors import ReadinessFailed
 from qim_store.contracts.backend import Store
+from qim_store.contracts.registry import ShardRegistry
 
 OUTBOX: Final = -1  # the other streams are numbered as their shards are
 
@@ -70,3 +71,13 @@ class CommitLog(Store, ABC):
         A new stretch, with a random token, starts whenever the log may have lost its tail. So
         an offset keeps its token for ever, trimmed or not, unless it is rolled back.
         """
+
+    async def bind(self, owner: bytes) -> bytes:
+        """Tie the log to a message store's identity, unless it is tied. Returns the tie.
+
+        By default that is kept in the backend's registry, if it has one.
+        """
+        for store in self.backend.stores:
+            if isinstance(store, ShardRegistry):
+                return await store.fix_fact("messages", owner)
+        return owner

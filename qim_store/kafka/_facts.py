@@ -1,6 +1,6 @@
 """The records of the state topic, and what they add up to. Nothing here does I/O.
 
-Facts may be repeated, and come in any order, except that the first identity and the first token
+Facts may be repeated, and come in any order, except that the first identity, owner and token
 for a stretch win. A `settled` record restates those winners, so it overrules what came before it
 in a topic whose start was deleted.
 """
@@ -37,6 +37,7 @@ class Facts(Struct, array_like=True, frozen=True, kw_only=True):
     checkpoints: dict[int, int] = {}
     stretches: list[Stretch] = []
     loss: Loss | None = None
+    owner: bytes | None = None  # the identity of the message store whose events these are
 
 
 _DECODER = msgspec.msgpack.Decoder(Facts)
@@ -65,6 +66,7 @@ class Ledger:
         self.has_snapshot = False
         self.accepted = 0
         self.identity: bytes | None = None
+        self.owner: bytes | None = None
         self.checkpoints: dict[int, int] = {}
         self.loss: Loss | None = None  # unless it was accepted
         self._stretches: defaultdict[int, list[Stretch]] = defaultdict(list)
@@ -73,6 +75,8 @@ class Ledger:
         self.has_snapshot |= facts.settled
         if facts.identity is not None and (facts.settled or self.identity is None):
             self.identity = facts.identity
+        if facts.owner is not None and (facts.settled or self.owner is None):
+            self.owner = facts.owner
         if facts.accepted > self.accepted:
             self.accepted, self.checkpoints = facts.accepted, {}
         if facts.accepted == self.accepted:
@@ -106,6 +110,7 @@ class Ledger:
                 checkpoints=dict(self.checkpoints),
                 stretches=stretches[start : start + STRETCHES_PER_RECORD],
                 loss=self.loss,
+                owner=self.owner,
             )
 
     def _add(self, new: Stretch, *, settled: bool) -> None:

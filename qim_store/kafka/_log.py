@@ -81,6 +81,12 @@ class KafkaLog(CommitLog):
                 return _token(session.state.ledger.stretch_at(stream, offset))
         return token
 
+    async def bind(self, owner: bytes) -> bytes:
+        state = (await self._session()).state
+        if state.ledger.owner is None:
+            await state.catch_up(await state.write(Facts(owner=owner)))
+        return state.ledger.owner or owner
+
     async def _session_for(self, streams: Iterable[int]) -> Session:
         session = await self._session()
         for stream in streams:

@@ -1,8 +1,8 @@
 """The rules of mailbox buckets: when one closes, how long it lasts, and what it proves.
 
-A shard writes into one bucket at a time, and all of a bucket's rows expire together. Each user
-has a proof for every bucket that they have entries in. Proofs never expire, which tells an idle
-cursor from one that has lost entries.
+A shard writes into one bucket at a time, until the day or its owner changes. All of a bucket's
+rows expire together. Each user has a proof for every bucket that they have entries in. Proofs
+never expire, which tells an idle cursor from one that has lost entries.
 """
 
 import struct
@@ -31,7 +31,11 @@ class Bucket(Record, frozen=True):
 
     def takes(self, now_ms: int, wall_ms: int, retention_ms: int | None) -> bool:
         age_ms = max(now_ms - self.opened_ms, wall_ms - self.number)
-        return retention_ms == self.retention_ms and age_ms < self._span_ms()
+        return (
+            retention_ms == self.retention_ms
+            and now_ms >= self.opened_ms
+            and age_ms < self._span_ms()
+        )
 
     def ttl(self, wall_ms: int) -> int:
         ends_ms = self._ends_ms()

@@ -88,32 +88,18 @@ class Conversations:
         stored, cell = await self._registers.swap(key, before.cell, value := encode(row))
         if stored and row.intent is not None:
             await self._carry_out(key, row.intent)
-        if stored and before.row.intent not in (None, row.intent):
-            await self.discard(before.row.intent)
+        if stored and (old := before.row.intent) is not None and old != row.intent:
+            await self.discard(old.name, old.parts)
         return stored, Seen(cell, row) if cell.value is value else await self._seen(key, cell)
 
-    async def intent_of(self, commit: Commit) -> Intent:
-        name, parts, size = os.urandom(16), list[list[MessageRecord]](), _PART_BYTES
-        rest = dict(commit.claims), commit.transition, commit.transition_users
-        sizes = list(map(_size, commit.messages))
-        if sum(sizes) <= _INLINE_MAX_BYTES:
-            return Intent(name, commit.messages, 0, *rest)
-        for message, own in zip(commit.messages, sizes, strict=True):
-            if size + own > _PART_BYTES:
-                parts.append([])
-                size = 0
-            parts[-1].append(message)
-            size += own
+    async def stage(self, intent: Intent, parts: Sequence[Staged]) -> None:
         await self._cql.write_all(
-            (_PUT_PART, (0, 1, encode(Staged(part)), name, at)) for at, part in enumerate(parts)
+            (_PUT_PART, (0, 1, encode(part), intent.name, at)) for at, part in enumerate(parts)
         )
-        return Intent(name, (), len(parts), *rest)
 
-    async def discard(self, intent: Intent | None) -> None:
-        """Only once no row holds it, or ever can."""
-        if intent is not None:
-            blanks = ((_PUT_PART, (1, 2, b"", intent.name, at)) for at in range(intent.parts))
-            await self._cql.write_all(blanks)
+    async def discard(self, name: bytes, parts: int) -> None:
+        """Only once no row holds the intent, or ever can."""
+        await self._cql.write_all((_PUT_PART, (1, 2, b"", name, at)) for at in range(parts))
 
     async def _seen(self, key: bytes, cell: Cell) -> Seen:
         row = _row_in(cell)
@@ -151,6 +137,21 @@ class Conversations:
         held = _row_in(await self._registers.read(key)).intent
         if held is not None and held.name == intent.name:
             raise CorruptEntry("a part of a commit is missing; restore from a backup")
+
+
+def intent_of(commit: Commit) -> tuple[Intent, list[Staged]]:
+    name, parts, size = os.urandom(16), list[list[MessageRecord]](), _PART_BYTES
+    rest = dict(commit.claims), commit.transition, commit.transition_users
+    sizes = list(map(_size, commit.messages))
+    if sum(sizes) <= _INLINE_MAX_BYTES:
+        return Intent(name, commit.messages, 0, *rest), []
+    for message, own in zip(commit.messages, sizes, strict=True):
+        if size + own > _PART_BYTES:
+            parts.append([])
+            size = 0
+        parts[-1].append(message)
+        size += own
+    return Intent(name, (), len(parts), *rest), list(map(Staged, parts))
 
 
 def _row_in(cell: Cell) -> Conversation:

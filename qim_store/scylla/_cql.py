@@ -45,6 +45,7 @@ class Cql:
         self._slots = asyncio.Semaphore(settings.concurrency)
         self._waiting: set[asyncio.Future[None]] = set()
         self._answered: deque[asyncio.Future[None]] = deque()
+        self._heard = 0.0
         self._waking = False
         self._closed = False
         self._changing = threading.Lock()
@@ -105,7 +106,9 @@ class Cql:
         """Call a function of the driver's session, in a thread."""
         try:
             if self._session is None:
+                queued = time.monotonic()
                 async with self._setting_up:
+                    self._check_heard_since(queued)
                     await asyncio.to_thread(self._connect)
             self.check_open()
             return await asyncio.to_thread(call, self._session)
@@ -128,6 +131,11 @@ class Cql:
             # The rest waits out a timer of the driver's.
             threading.Thread(target=self._session.cluster.shutdown, name="qim close").start()
 
+    def _check_heard_since(self, queued: float) -> None:
+        """Or calls that wait for a silent cluster would time out one wave after another."""
+        if time.monotonic() - max(queued, self._heard) >= self.settings.timeout_s:
+            raise Unavailable(f"the cluster has not answered for {self.settings.timeout_s} s")
+
     def _connect(self) -> None:
         if self._session is None and not self._closed:
             session = _driver.connect(self.settings)
@@ -147,8 +155,10 @@ class Cql:
     async def _prepare(self, text: str) -> tuple[Any, int]:
         if self._session is None:
             await self.blocking(lambda _: None)
+        queued = time.monotonic()
         async with self._setting_up:
             if text not in self._prepared:
+                self._check_heard_since(queued)
                 query = text.replace(STORE, "?").replace("$.", f'"{self.settings.keyspace}".')
                 prepared = await self.blocking(lambda session: session.prepare(query))
                 prepared.fetch_size = _PAGE_ROWS
@@ -172,8 +182,10 @@ class Cql:
             await pause(attempt + 3)
 
     async def _send(self, statement: Any, position: Any, *, writing: bool) -> Any:
-        deadline = time.monotonic() + self.settings.timeout_s
+        queued = time.monotonic()
         async with self._slots:
+            self._check_heard_since(queued)
+            deadline = time.monotonic() + self.settings.timeout_s
             while True:
                 self.check_open()
                 waiter = asyncio.get_running_loop().create_future()
@@ -183,7 +195,8 @@ class Cql:
                     response.add_callbacks(answer := partial(self._answer, waiter), answer)
                     await waiter
                     self.check_open()
-                    return response.result()
+                    result, self._heard = response.result(), time.monotonic()
+                    return result
                 except Exception as error:
                     if not _driver.was_not_sent(error) or time.monotonic() > deadline:
                         raise _driver.translated(error, self.settings, writing=writing) from None

@@ -66,6 +66,9 @@ def connect(settings: Settings) -> Any:
 def learn_replicas(session: Any, settings: Settings) -> None:
     """Token-aware routing needs the keyspace's replication, and no more of the schema."""
     session.cluster.refresh_keyspace_metadata(settings.keyspace, max_schema_agreement_wait=0)
+    session.cluster.metadata.get_replicas(
+        settings.keyspace, b"any"
+    )  # builds the map, which is slow
 
 
 def local_datacenter(session: Any) -> str:
@@ -93,7 +96,7 @@ def translated(error: Exception, settings: Settings, *, writing: bool) -> QimErr
         return ConfigError(f"{where} refused the login; check the URL's user and password")
     if isinstance(cause, cassandra.Unauthorized):
         return ConfigError(f"{where} needs a grant for this user ({said})")
-    if isinstance(cause, ssl.SSLError) or isinstance(cause.__cause__, ssl.SSLError):
+    if "[SSL" in str(cause):  # the driver keeps only the text of such an error
         return ConfigError(f"TLS to {where} failed ({said}); check the ssl options")
     if isinstance(cause, cassandra.RequestValidationException | protocol.SyntaxException):
         return CorruptEntry(f"{where} refused a statement ({said}); was its schema changed?")

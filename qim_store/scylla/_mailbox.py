@@ -1,6 +1,6 @@
 """Reading one user's mailbox. Age, the cap and truncation apply here, by raising its floor."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
 
 from msgspec.structs import replace
@@ -11,6 +11,8 @@ from qim_store.scylla import _entries
 from qim_store.scylla._buckets import Span
 from qim_store.scylla._cql import STORE, Cql, Row, failing_as
 from qim_store.scylla._schema import RISING
+
+CutoffsOf = Callable[[Iterable[int]], Awaitable[dict[int, int]]]
 
 LAST_SEQ = ID_LIMIT - 1
 
@@ -41,11 +43,31 @@ class Mailbox:
     def start(self) -> int:
         return max(self._after_seq, self.floor)
 
-    async def load(self, cutoff_ms: int | None, shown_seq: int) -> None:
-        """What arrived by `cutoff_ms` has expired, once every lane has shown it."""
-        await self._load_spans()
+    async def load(self, cutoffs: CutoffsOf, visible_seq: int) -> None:
+        ceiling, wall_ms = LAST_SEQ, _entries.wall_ms()
+        async with aclosing(self._cql.rows(_PROOFS, *self._owner, page=_PROOFS_PAGE)) as pages:
+            async for page in pages:
+                self.floor = self._stored_floor = max([self.floor, *(row[0] or 0 for row in page)])
+                spans = [Span.of(bucket, proof) for _, bucket, proof in page if proof is not None]
+                ends = await cutoffs(s.bucket for s in spans if s.through_seq > self.start)
+                for span in spans:
+                    # A later bucket also overlaps this one where the log was replayed.
+                    through = min(span.through_seq, ends.get(span.bucket, ceiling), ceiling)
+                    if is_gone := 0 < span.ends_ms <= wall_ms:
+                        through = min(through, visible_seq)  # the rest will be written again
+                    if through > max(span.after_seq, self.start):
+                        if is_gone:
+                            self.floor = through
+                            return
+                        self._spans.append(replace(span, through_seq=through))
+                    if (ceiling := min(ceiling, span.after_seq)) <= self.start:
+                        return
+
+    async def expire(self, cutoff_ms: int, shown_seq: int) -> None:
+        """What arrived by `cutoff_ms` goes, once every lane has shown it."""
         for span in self._spans:
-            if cutoff_ms is not None and span.opened_ms <= cutoff_ms:
+            # Arrivals are in order, so the oldest tells whether there is anything to look for.
+            if span.opened_ms <= cutoff_ms and await self._oldest_arrival(span) <= cutoff_ms:
                 async with aclosing(self._pages(_BACK, [span], 0, shown_seq, 256)) as pages:
                     async for page in pages:
                         for seq, entry in page:
@@ -86,25 +108,10 @@ class Mailbox:
             with failing_as(Unavailable):
                 await self._cql.write(_RAISE_FLOOR, self.floor, *self._owner)
 
-    async def _load_spans(self) -> None:
-        ceiling, wall_ms = LAST_SEQ, _entries.wall_ms()
-        async with aclosing(self._cql.rows(_PROOFS, *self._owner, page=_PROOFS_PAGE)) as pages:
-            async for page in pages:
-                for floor, bucket, proof in page:
-                    self.floor = self._stored_floor = max(self.floor, floor or 0)
-                    if proof is None:
-                        continue
-                    span = Span.of(bucket, proof)
-                    # Above a later bucket's start, this one has only part of a failed batch.
-                    span = replace(span, through_seq=min(span.through_seq, ceiling))
-                    ceiling = min(ceiling, span.after_seq)
-                    if span.through_seq > max(span.after_seq, self.start):
-                        if 0 < span.ends_ms <= wall_ms:
-                            self.floor = span.through_seq
-                            return
-                        self._spans.append(span)
-                    if min(ceiling, span.through_seq) <= self.start:
-                        return
+    async def _oldest_arrival(self, span: Span) -> int:
+        bounds = max(span.after_seq, self.start), span.through_seq
+        rows = await self._cql.read(f"{_FORWARD} LIMIT 1", *self._owner, span.bucket, *bounds)
+        return _entries.arrival_of(rows[0][1]) if rows else ID_LIMIT
 
     async def _pages(
         self, text: str, spans: list[Span], after: int, through: int, step: int, check: bool = False

@@ -1,5 +1,6 @@
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import partial
 
 from qim_store._model import checks, routing
 from qim_store._model.mailbox import check_dispatch_id
@@ -123,12 +124,11 @@ class ScyllaMailboxStore(ScyllaStore, MailboxStore):
     async def _open(self, owner: tuple[int, int], after_seq: int) -> tuple[Mailbox, int]:
         """The watermark is read first, so every entry through it has been written."""
         shard, lane = routing.route(*owner, self.shards)
-        visible = (await self._shard(shard).state()).visible_seqs()
-        retention_ms, box = (
-            self._options.mailbox_retention_ms,
-            Mailbox(self._cql, *owner, after_seq),
-        )
-        await box.load(retention_ms and self._options.now_ms() - retention_ms, min(visible))
+        row = await (own := self._shard(shard)).row()
+        visible, box = row.state.visible_seqs(), Mailbox(self._cql, *owner, after_seq)
+        await box.load(partial(own.cutoffs.of, open_bucket=row.bucket), visible[lane])
+        if (retention_ms := self._options.mailbox_retention_ms) is not None:
+            await box.expire(self._options.now_ms() - retention_ms, min(visible))
         return box, visible[lane]
 
     async def _apply_cap(self, box: Mailbox, owner: tuple[int, int], visible_seq: int) -> bool:

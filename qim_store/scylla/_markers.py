@@ -6,14 +6,14 @@ they are confirmed. So recovery reads a few rows for each writer, and no queue o
 
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from qim_store._model.records import Codec, Record, encode
 from qim_store.scylla._cql import STORE, Cql
 
 ABANDONED_AFTER_S = 60.0
+BUCKETS = 64
 
-_BUCKETS = 64
 _UNCONFIRMED_MAX = 16
 
 _PUT = (
@@ -27,6 +27,7 @@ class Marker(Record, frozen=True):
     slot: bytes
     written_us: int  # the cell's timestamp; a slot's next is at least 2 higher
     conversations: list[bytes]
+    staged: dict[bytes, int]  # by intent, its rows in message_intent
 
     def is_abandoned(self) -> bool:
         return time.time() - self.written_us / 1e6 >= ABANDONED_AFTER_S
@@ -43,11 +44,13 @@ class Markers:
         self._free: list[Marker] = []
         self._unconfirmed: list[tuple[Marker, dict[bytes, int]]] = []
 
-    async def mark(self, conversations: list[bytes], earlier: Marker | None) -> Marker:
-        """Call it after reading their rows, and before each attempt to change them."""
-        earlier = earlier or (self._free.pop() if self._free else Marker(os.urandom(16), 0, []))
+    async def mark(
+        self, conversations: list[bytes], staged: dict[bytes, int], earlier: Marker | None
+    ) -> Marker:
+        """Call it after reading their rows, and before staging or swapping anything."""
+        earlier = earlier or (self._free.pop() if self._free else Marker(os.urandom(16), 0, [], {}))
         written_us = max(time.time_ns() // 1000, earlier.written_us + 2)
-        marker = Marker(earlier.slot, written_us, conversations)
+        marker = Marker(earlier.slot, written_us, conversations, staged)
         await self._put(marker, 0, written_us, encode(marker))
         return marker
 
@@ -65,8 +68,8 @@ class Markers:
                 self._free.append(marker)
         self._unconfirmed = [each for each in self._unconfirmed if each[1]]
 
-    async def everyones(self) -> list[Marker]:
-        rows = await self._cql.read(_ALL, list(range(_BUCKETS)))
+    async def in_buckets(self, buckets: Sequence[int]) -> list[Marker]:
+        rows = await self._cql.read(_ALL, list(buckets))
         return _MARKERS.many(marker for (marker,) in rows if marker)
 
     async def clear(self, markers: Iterable[Marker]) -> None:
@@ -78,4 +81,4 @@ class Markers:
         await self.clear(free)
 
     async def _put(self, marker: Marker, ttl: int, timestamp: int, value: bytes) -> None:
-        await self._cql.write(_PUT, ttl, timestamp, value, marker.slot[0] % _BUCKETS, marker.slot)
+        await self._cql.write(_PUT, ttl, timestamp, value, marker.slot[0] % BUCKETS, marker.slot)

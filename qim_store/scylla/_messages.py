@@ -1,12 +1,13 @@
 """A commit reserves its keys, leaves a recovery marker, then swaps its conversation's row."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple, TypeVar
 
 from qim_store._model import ids
-from qim_store._model.errors import OutcomeUnknown, QimError, Unavailable
+from qim_store._model.errors import CorruptEntry, OutcomeUnknown, QimError, Unavailable
 from qim_store.contracts import (
     Commit,
     CommitEvent,
@@ -16,14 +17,32 @@ from qim_store.contracts import (
     MessageStore,
     Transition,
 )
-from qim_store.scylla._conversations import Conversation, Conversations, Intent, Seen
+from qim_store.scylla._conversations import (
+    Conversation,
+    Conversations,
+    Intent,
+    Seen,
+    Staged,
+    intent_of,
+)
 from qim_store.scylla._cql import Cql, each, failing_as, in_steps, pause, together
-from qim_store.scylla._markers import Marker, Markers
+from qim_store.scylla._markers import BUCKETS, Marker, Markers
 from qim_store.scylla._registers import RACES_MAX, contended
 from qim_store.scylla._store import ScyllaStore
 
 _RECOVERY_STEP = 256
+_FENCE_ATTEMPTS = 2
 _FINISH_S = 1.0
+
+T = TypeVar("T")
+Key = TypeVar("Key")
+
+
+class _Attempt(NamedTuple):
+    commit: Commit
+    before: Seen
+    intent: Intent
+    parts: Sequence[Staged]
 
 
 class ScyllaMessageStore(ScyllaStore, MessageStore):
@@ -53,23 +72,21 @@ class ScyllaMessageStore(ScyllaStore, MessageStore):
 
     async def commit(self, commits: Sequence[Commit], now_ms: int) -> Sequence[bool]:
         self.backend.check_open()
-        with failing_as(Unavailable):  # reservations, markers and parts show nothing
+        with failing_as(Unavailable):  # reservations and markers show nothing
             seen = await each(self._before, commits)
-            live = {
-                commit.conversation: (commit, own)
+            attempts = [
+                _Attempt(commit, own, *intent_of(commit))
                 for commit, own in zip(commits, seen, strict=True)
                 if own.version == commit.previous_version
-            }
-            wanted = {key: claim for c, _ in live.values() for key, claim in c.claims.items()}
+            ]
+            wanted = {key: claim for a in attempts for key, claim in a.commit.claims.items()}
             taken, marker = await together(
                 partial(self._rows.claims.reserve, wanted, now_ms),
-                partial(self._markers.mark, list(live), None),
+                partial(self._mark, attempts, None),
             )
-            free = [(c, own) for c, own in live.values() if taken.isdisjoint(c.claims)]
-            intents = await each(self._rows.intent_of, [commit for commit, _ in free])
         with failing_as(OutcomeUnknown):
-            attempts = [(*pair, intent) for pair, intent in zip(free, intents, strict=True)]
-            versions = await self._swap_all(attempts, marker)
+            free = [attempt for attempt in attempts if taken.isdisjoint(attempt.commit.claims)]
+            versions = await self._swap_all(free, marker)
         return [commit.conversation in versions for commit in commits]
 
     async def confirm(self, events: Sequence[CommitEvent]) -> None:
@@ -81,16 +98,18 @@ class ScyllaMessageStore(ScyllaStore, MessageStore):
 
     async def unpublished(self, limit: int) -> Sequence[CommitEvent]:
         self.backend.check_open()
-        markers = await self._markers.everyones()
+        errors: list[QimError] = []
+        markers = await _reachable(self._markers.in_buckets, range(BUCKETS), errors)
         keys = list({key: None for marker in markers for key in marker.conversations})
         events: list[CommitEvent] = []
         for step in in_steps(keys, _RECOVERY_STEP):
-            for seen in await self._rows.read_many(step):
+            for seen in await _reachable(self._rows.read_many, step, errors):
                 events += seen.row.unpublished
             if len(events) >= limit:
                 return events[:limit]
-        if not events:
-            await each(self._retire, [marker for marker in markers if marker.is_abandoned()])
+        await each(self._retire, [marker for marker in markers if marker.is_abandoned()])
+        if errors and not events:  # so replicas that are down hold back only their own rows
+            raise errors[0]
         return events
 
     async def heads(self, conversations: Sequence[bytes]) -> Sequence[Head | None]:
@@ -137,31 +156,37 @@ class ScyllaMessageStore(ScyllaStore, MessageStore):
             return await self._rows.read(commit.conversation)
         return seen
 
-    async def _swap_all(
-        self, attempts: list[tuple[Commit, Seen, Intent]], marker: Marker
-    ) -> dict[bytes, int]:
+    async def _mark(self, attempts: Sequence[_Attempt], earlier: Marker | None) -> Marker:
+        keys = {attempt.commit.conversation for attempt in attempts}
+        staged = {a.intent.name: a.intent.parts for a in attempts if a.parts}
+        if earlier is not None:
+            keys, staged = keys | {*earlier.conversations}, staged | earlier.staged
+        return await self._markers.mark(list(keys), staged, earlier)
+
+    async def _swap_all(self, attempts: list[_Attempt], marker: Marker) -> dict[bytes, int]:
         """Returns the new versions of those that were stored."""
         versions: dict[bytes, int] = {}
 
-        async def swap(attempt: tuple[Commit, Seen, Intent]) -> tuple[Commit, Seen, Intent] | None:
-            commit, before, intent = attempt
+        async def swap(attempt: _Attempt) -> _Attempt | None:
+            commit, before, intent, parts = attempt
             key = commit.conversation
             row = Conversation(commit.head, [*before.row.unpublished, *commit.events], intent)
+            await self._rows.stage(intent, parts)
             stored, seen = await self._rows.swap(key, before, row)
             self._batch[key] = seen
             if stored:
                 versions[key] = commit.head.version
-            elif seen.version == commit.previous_version:  # only confirmed, or fenced, meanwhile
-                return commit, seen, intent
-            else:
-                await self._rows.discard(intent)
-            return None
+                return None
+            await self._rows.discard(intent.name, intent.parts)
+            # At the same version it was only confirmed, or fenced, meanwhile.
+            is_valid = seen.version == commit.previous_version
+            return _Attempt(commit, seen, *intent_of(commit)) if is_valid else None
 
         for _ in range(RACES_MAX):
             if not (attempts := list(filter(None, await each(swap, attempts)))):
                 self._markers.hold(marker, versions)
                 return versions
-            marker = await self._markers.mark(marker.conversations, marker)
+            marker = await self._mark(attempts, marker)
         raise contended()
 
     async def _confirm(self, key: bytes, version: int) -> None:
@@ -184,8 +209,32 @@ class ScyllaMessageStore(ScyllaStore, MessageStore):
 
         async def fence(key: bytes) -> bool:
             seen = await self._rows.read(key)
-            return not seen.row.unpublished and (await self._rows.swap(key, seen, seen.row))[0]
+            for _ in range(_FENCE_ATTEMPTS):
+                if seen.row.unpublished:
+                    return False
+                stored, seen = await self._rows.swap(key, seen, seen.row)
+                if stored:
+                    return True
+            return False
 
-        with suppress(OutcomeUnknown):
+        with suppress(QimError):  # the next recovery tries again
             if all(await each(fence, marker.conversations)):
+                await each(lambda item: self._rows.discard(*item), marker.staged.items())
                 await self._markers.clear([marker])
+
+
+async def _reachable(
+    read: Callable[[Sequence[Key]], Awaitable[list[T]]], keys: Sequence[Key], errors: list[QimError]
+) -> list[T]:
+    """All at once or, failing that, what can be read one by one."""
+
+    async def one(key: Key) -> list[T]:
+        try:
+            return await read([key])
+        except (Unavailable, CorruptEntry) as error:
+            errors.append(error)
+            return []
+
+    with suppress(Unavailable, CorruptEntry):
+        return await read(keys)
+    return [item for found in await each(one, keys) for item in found]

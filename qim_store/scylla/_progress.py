@@ -5,14 +5,15 @@ written, a hundred to a statement.
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from qim_store._model.constants import DISPATCH_PROGRESS_RETENTION_MILLIS
 from qim_store._model.records import Codec, Record, encode
 from qim_store._model.shard_state import Progress
+from qim_store.scylla._buckets import Bucket
 from qim_store.scylla._cql import STORE, Cql, Write, each, in_steps
 
-# Progress is forgotten after one or two replay windows, unless nothing runs for as long again.
+# Progress is forgotten after one or two replay windows, so this matters only if nothing runs.
 TTL_S = 3 * DISPATCH_PROGRESS_RETENTION_MILLIS // 1000
 
 _IDS = f"WHERE store = {STORE} AND shard = ? AND dispatch_id IN ?"
@@ -24,31 +25,23 @@ _GET = f"SELECT progress FROM $.dispatch_batch {_BATCH}"
 
 
 class Filed(Record, frozen=True):
+    bucket: int  # the one that was open
     progress: Mapping[bytes, Progress]
 
 
 _FILED = Codec(Filed)
 
 
-def filing(shard: int, progress: Mapping[bytes, Progress]) -> list[Write]:
+def filing(shard: int, bucket: Bucket, progress: Mapping[bytes, Progress]) -> list[Write]:
     if not progress:
         return []
     batch = os.urandom(12)
     pointers = [(_POINT, (shard, step, batch)) for step in in_steps(list(progress))]
-    return [(_PUT, (encode(Filed(progress)), batch)), *pointers]
+    return [(_PUT, (encode(Filed(bucket.number, progress)), batch)), *pointers]
 
 
-async def look_up(
-    cql: Cql, shard: int, names: Sequence[bytes], begun_seq: int
-) -> dict[bytes, Progress]:
-    """Progress beyond `begun_seq` is from a batch that never landed, and does not count."""
-    wanted = set(names)
-    pointers = await each(lambda step: cql.read(_POINTERS, shard, step), in_steps(list(wanted)))
+async def look_up(cql: Cql, shard: int, names: Collection[bytes]) -> list[Filed]:
+    """The batches that have any of these, whether or not they landed."""
+    pointers = await each(lambda step: cql.read(_POINTERS, shard, step), in_steps(list(names)))
     batches = await each(lambda row: cql.read(_GET, *row), {r for rows in pointers for r in rows})
-    found: dict[bytes, Progress] = {}
-    for filed in _FILED.many(row[0] for rows in batches for row in rows):
-        for name in wanted & filed.progress.keys():
-            latest = found[name].observed_seq if name in found else 0
-            if latest < filed.progress[name].observed_seq <= begun_seq:
-                found[name] = filed.progress[name]
-    return found
+    return _FILED.many(row[0] for rows in batches for row in rows)

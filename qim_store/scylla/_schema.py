@@ -90,6 +90,11 @@ TABLES = {
         "store bigint, filing blob, progress blob, PRIMARY KEY ((store, filing))",
         f"{_DAILY} AND {_BRIEF}",
     ),
+    "mailbox_bucket": (
+        "store bigint, shard int, bucket bigint, through_seq bigint, "
+        "PRIMARY KEY ((store, shard), bucket)",
+        "",
+    ),
     "mailbox_entry": (
         "store bigint, tenant bigint, user bigint, bucket bigint, seq bigint, entry blob, "
         "PRIMARY KEY ((store, tenant, user, bucket), seq)",

@@ -46,6 +46,8 @@ def parse(url: StoreUrl, environment: Mapping[str, str]) -> Settings:
     secure, create = url.choice("ssl", ("1", "0")), url.choice("create", ("1", "0"))
     if tls and secure == "0":
         raise ConfigError(f"ssl=0 contradicts {min(tls)}; leave one out")
+    if "ssl_keyfile" in tls and "ssl_certfile" not in tls:
+        raise ConfigError("ssl_keyfile needs ssl_certfile")
     return Settings(
         servers,
         servers.path.lower(),  # as CQL does with a name that is not quoted

@@ -30,6 +30,7 @@ _SYNC = "SELECT value FROM {} WHERE name = 'commitlog_sync'"
 class Layout(Record, frozen=True):
     identity: bytes  # its first 8 bytes are the store's number, in every partition key
     shards: int
+    datacenter: str  # conditional writes are in order only within one
 
 
 _LAYOUTS = Codec(Layout)
@@ -49,8 +50,17 @@ async def find_or_create(cql: Cql, options: BackendOptions) -> tuple[Layout, Dur
         if not options.create:
             raise NotFound(f"keyspace {settings.keyspace} has no store with this prefix")
         shards = options.shard_count(stored=None, default=MAILBOX_SHARD_COUNT_DEFAULT)
-        _, cell = await stores.swap(name, cell, encode(Layout(os.urandom(16), shards)))
-    return _LAYOUTS.one(cell.value or b""), durability
+        _, cell = await stores.swap(
+            name, cell, encode(Layout(os.urandom(16), shards, facts.datacenter))
+        )
+    layout = _LAYOUTS.one(cell.value or b"")
+    if layout.datacenter != facts.datacenter:
+        raise ConfigError(
+            f"this store lives in datacenter {layout.datacenter}, not {facts.datacenter}; add "
+            f"dc={layout.datacenter} to the URL"
+        )
+    cql.settings = replace(settings, datacenter=layout.datacenter)  # for a forked child
+    return layout, durability
 
 
 async def _create_schema(cql: Cql, facts: Facts) -> None:

@@ -1,7 +1,7 @@
 """Writes to one mailbox shard. Plain writes come first, and one swap of its row shows them.
 
-An owner that is fenced midway has only written what the next one will write, since an offset of
-the log always holds the same dispatch.
+Each owner writes into buckets of its own. A claim cuts the last one off where the shard stands, so
+what a dead or stale owner wrote beyond that never shows, even if the log now holds something else.
 """
 
 import os
@@ -11,6 +11,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from qim_store._model import fusing, ids, watermarks
+from qim_store._model.constants import ID_LIMIT
 from qim_store._model.errors import OutcomeUnknown, QimError, Unavailable
 from qim_store._model.records import Codec, Record
 from qim_store._model.shard_state import Progress, ShardState
@@ -27,8 +28,9 @@ from qim_store.contracts import (
 from qim_store.scylla import _entries, _progress
 from qim_store.scylla._buckets import Bucket
 from qim_store.scylla._cql import Cql, pause, together
+from qim_store.scylla._cutoffs import Cutoffs
 from qim_store.scylla._entries import Posting
-from qim_store.scylla._registers import RACES_MAX, Register, Registers, contended
+from qim_store.scylla._registers import RACES_MAX, Cell, Register, Registers, contended
 
 
 class Begun(Record, frozen=True):
@@ -58,20 +60,28 @@ class Shard:
         self._cql = cql
         self._number = number
         self._options = options
+        self.cutoffs = Cutoffs(cql, number)
         empty = ShardRow(ShardState(), None, {})
         self._row = Register(Registers(cql, "shard_state"), number.to_bytes(2), _ROWS, empty)
 
-    async def state(self) -> ShardState:
-        return (await self._row.read())[1].state
+    async def row(self) -> ShardRow:
+        return (await self._row.read())[1]
 
     async def lane_watermarks(self, shard: int) -> list[LaneWatermark]:
-        return watermarks.unpack((await self.state()).packed_watermarks)
+        return watermarks.unpack((await self.row()).state.packed_watermarks)
 
     async def progress(self, name: bytes) -> Progress | None:
-        return (await self._known((await self._row.read())[1], [name])).get(name)
+        return (await self._known(await self.row(), [name])).get(name)
 
     async def claim(self, shard_epoch: int | None) -> ShardState:
-        return await self._change(lambda state: state.claimed(os.urandom(16), shard_epoch))
+        async with self._row.turn:
+            for attempt in range(RACES_MAX):
+                cell, row = await self._row.read()
+                state = row.state.claimed(os.urandom(16), shard_epoch)
+                if await self._open_bucket(cell, row, state):
+                    return state
+                await pause(attempt)
+        raise contended()
 
     async def advance_watermark(self, advance: WatermarkAdvance) -> None:
         await self._change(lambda state: state.advanced(advance))
@@ -86,10 +96,14 @@ class Shard:
             for attempt in range(RACES_MAX):
                 cell, row = await self._row.read()
                 row.state.check_fence(fence)
+                if (bucket := await self._usable_bucket(cell, row)) is None:
+                    continue
                 known = await self._known(row, [manifest.dispatch_id for manifest in manifests])
-                after, receipts, refusal = self._begin(row, manifests, known)
+                after, receipts, refusal = self._begin(row, bucket, manifests, known)
                 if after.state is not row.state:
-                    await self._cql.write_all(_progress.filing(self._number, row.finished()))
+                    await self._cql.write_all(
+                        _progress.filing(self._number, bucket, row.finished())
+                    )
                 if after.state is row.state or await self._row.swap(cell, after):
                     if refusal is not None:
                         raise refusal
@@ -100,7 +114,7 @@ class Shard:
     async def append_all(self, chunks: Sequence[AppendMailboxBatch]) -> None:
         if not chunks:
             return
-        _, row = await self._row.read()
+        row = await self.row()
         known = await self._known(row, [chunk.dispatch_id for chunk in chunks])
         pending = [c for c in chunks if row.state.append(c, known.get(c.dispatch_id))]
         postings = [
@@ -121,9 +135,7 @@ class Shard:
                 row.state.check_fence(fence)
                 if row.state.unpassed:
                     return None
-                if (bucket := self._bucket(row)) != row.bucket:
-                    # Stored before it is used: a bucket that lost its swap would hide another.
-                    await self._row.swap(cell, replace(row, bucket=bucket))
+                if (bucket := await self._usable_bucket(cell, row)) is None:
                     continue
                 names = [delivery.dispatch_id for delivery in deliveries]
                 known = await self._known(row, names)
@@ -148,16 +160,20 @@ class Shard:
             postings.append(Posting(bucket, arrived_ms, seq, d.tenant_id, users, d.payload))
             progress[d.dispatch_id] = Progress(d.digest, seq, seq)
         # Entries still come before progress: what is filed counts only once the row is swapped.
-        filing = _progress.filing(self._number, progress | fused.repeats)
+        filing = _progress.filing(self._number, bucket, progress | fused.repeats)
         await together(
             partial(_entries.put, self._cql, postings), partial(self._cql.write_all, filing)
         )
 
     def _begin(
-        self, row: ShardRow, manifests: Sequence[DispatchManifest], known: dict[bytes, Progress]
+        self,
+        row: ShardRow,
+        bucket: Bucket,
+        manifests: Sequence[DispatchManifest],
+        known: dict[bytes, Progress],
     ) -> tuple[ShardRow, list[DispatchReceipt], QimError | None]:
         """Those before one that is refused are begun all the same."""
-        state, bucket, now_ms = row.state, self._bucket(row), self._options.now_ms()
+        state, now_ms = row.state, self._options.now_ms()
         finished, receipts, refusal = row.finished(), [], None
         begun = {name: own for name, own in row.begun.items() if name not in finished}
         for manifest in manifests:
@@ -173,22 +189,41 @@ class Shard:
                 begun[name], known[name] = replace(first, progress=progress), progress
         return ShardRow(state, bucket, begun), receipts, refusal
 
-    def _bucket(self, row: ShardRow) -> Bucket:
-        now_ms = max(row.state.arrived_ms, self._options.now_ms())
-        wall_ms, retention_ms = _entries.wall_ms(), self._options.mailbox_retention_ms
-        if row.bucket is not None and row.bucket.takes(now_ms, wall_ms, retention_ms):
+    async def _usable_bucket(self, cell: Cell, row: ShardRow) -> Bucket | None:
+        """None if it was time for another. That is stored before anything is written to it."""
+        now_ms, retention_ms = self._now_ms(row.state), self._options.mailbox_retention_ms
+        if row.bucket is not None and row.bucket.takes(now_ms, _entries.wall_ms(), retention_ms):
             return row.bucket
-        number = max(wall_ms, row.bucket.number + 1 if row.bucket else 0)
-        return Bucket(number, row.begun_seq(), now_ms, retention_ms)
+        await self._open_bucket(cell, row, row.state)
+        return None
+
+    async def _open_bucket(self, cell: Cell, row: ShardRow, state: ShardState) -> bool:
+        number = max(_entries.wall_ms(), row.bucket.number + 1 if row.bucket else 0)
+        opened_ms = self._now_ms(state)
+        after = replace(row, state=state)
+        bucket = Bucket(number, after.begun_seq(), opened_ms, self._options.mailbox_retention_ms)
+        if row.bucket is not None:
+            await self.cutoffs.put(row.bucket, row.begun_seq())
+        return await self._row.swap(cell, replace(after, bucket=bucket))
+
+    def _now_ms(self, state: ShardState) -> int:
+        return max(state.arrived_ms, self._options.now_ms())
 
     async def _known(self, row: ShardRow, names: Sequence[bytes]) -> dict[bytes, Progress]:
-        others = [name for name in names if name not in row.begun]
-        found = await _progress.look_up(self._cql, self._number, others, row.begun_seq())
+        others, found = set(names) - row.begun.keys(), dict[bytes, Progress]()
+        batches = await _progress.look_up(self._cql, self._number, others)
+        cutoffs = await self.cutoffs.of((batch.bucket for batch in batches), row.bucket)
+        for batch in batches:
+            landed_seq = min(row.begun_seq(), cutoffs.get(batch.bucket, ID_LIMIT))
+            for name in others & batch.progress.keys():
+                latest = found[name].observed_seq if name in found else 0
+                if latest < batch.progress[name].observed_seq <= landed_seq:
+                    found[name] = batch.progress[name]
         found |= {name: row.begun[name].progress for name in names if name in row.begun}
         return {name: own for name, own in found.items() if row.state.remembered(own)}
 
-    async def _change(self, rule: Callable[[ShardState], ShardState]) -> ShardState:
-        return await self._row.change(lambda row: (replace(row, state=(s := rule(row.state))), s))
+    async def _change(self, rule: Callable[[ShardState], ShardState]) -> None:
+        await self._row.change(lambda row: (replace(row, state=rule(row.state)), None))
 
 
 def _appended(chunks: Sequence[AppendMailboxBatch], row: ShardRow) -> tuple[ShardRow, None]:

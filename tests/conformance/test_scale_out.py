@@ -6,6 +6,7 @@ from qim_store._pipeline import archiver
 from qim_store.testing import Conformance
 from tests.kafka.support import drop_topics
 from tests.redis_lua.servers import running, url_of
+from tests.scale_out.support import LONG
 from tests.scylla.support import forget_store
 from tests.services.shared import kafka_url, scylla_url
 
@@ -14,6 +15,13 @@ class WithKafka(Conformance):
     """The servers are shared, so the tests that restore a copy are in tests/scale_out."""
 
     __test__ = False
+    model_runs = 15 if LONG else 2
+    only_when_long = ()
+
+    @pytest.fixture(autouse=True)
+    def leave_the_slowest_to_the_long_run(self, request):
+        if not LONG and any(word in request.node.name for word in self.only_when_long):
+            pytest.skip("`make scale-out` runs it")
 
     @pytest.fixture(autouse=True)
     def drop_the_topics(self, harness):
@@ -30,7 +38,7 @@ class WithKafka(Conformance):
 class TestCassandraAndKafka(WithKafka):
     __test__ = True
     model_seed = 9
-    model_runs = 3
+    only_when_long = "100000_members", "outlives_its_worker", "agree[1", "agree[2"
 
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
@@ -41,7 +49,7 @@ class TestCassandraAndKafka(WithKafka):
 class TestRedisKafkaAndArchive(WithKafka):
     __test__ = True
     model_seed = 10
-    model_runs = 3
+    only_when_long = "within_a_window", "agree["  # Redis's own, which test_redis.py covers
 
     @pytest.fixture(scope="class", autouse=True)
     @classmethod

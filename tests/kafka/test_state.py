@@ -9,14 +9,14 @@ from qim_store.kafka._facts import Facts, Ledger, Loss, Stretch
 from tests.kafka.support import in_a_loop, open_log
 
 GOLDEN = {
-    "checkpoint": (Facts(checkpoints={OUTBOX: 300}), "01 96 c2 00 c0 81ffcd012c 90 c0"),
+    "checkpoint": (Facts(checkpoints={OUTBOX: 300}), "01 97 c2 00 c0 81ffcd012c 90 c0 c0"),
     "stretch": (
         Facts(identity=b"id", stretches=[Stretch(3, 2, 7, b"12345678")]),
-        "01 96 c2 00 c4026964 80 91 94030207c4083132333435363738 c0",
+        "01 97 c2 00 c4026964 80 91 94030207c4083132333435363738 c0 c0",
     ),
     "snapshot": (
         Facts(settled=True, accepted=1, loss=Loss(2, "why")),
-        "01 96 c3 01 c0 80 90 9202a3776879",
+        "01 97 c3 01 c0 80 90 9202a3776879 c0",
     ),
 }
 

@@ -12,7 +12,7 @@ from qim_store import CorruptEntry
 from qim_store._model import records
 from qim_store._model.records import Codec, KeyType, Kind, Record, State, encode
 from qim_store._model.shard_state import Progress, ShardState
-from qim_store._pipeline.archiver import ArchiveOffset
+from qim_store._pipeline.archiver import ArchivePoint
 from qim_store._pipeline.retention import Marks, ProgressMark
 from qim_store.lsm._log import _LogRow, _StreamState, _Stretch
 from qim_store.lsm._unpublished import _Batch
@@ -58,7 +58,7 @@ INTENT = _conversations.Intent(
 )
 INTENT_HEX = "97 01 c4016e 90 02 80 c0 c40175"
 GOLDEN = [
-    (ArchiveOffset(offset=2), "92 01 02"),
+    (ArchivePoint(batches=2, offset=3, token=b"t"), "94 01 02 03 c40174"),
     (Marks(marks=[ProgressMark(2, [3])]), "92 01 91 93 01 02 9103"),
     (CQL_BUCKET, CQL_BUCKET_HEX),
     (BEGUN, BEGUN_HEX),
@@ -66,7 +66,7 @@ GOLDEN = [
         _shard.ShardRow(state=ShardState(packed_watermarks=b""), bucket=None, begun={b"i": BEGUN}),
         f"94 01 9a 01 00 c400 01 c400 ff 90 00 00 00 c0 81 c40169 {BEGUN_HEX}",
     ),
-    (_progress.Filed(progress={b"i": PROGRESS}), f"92 01 81 c40169 {PROGRESS_HEX}"),
+    (_progress.Filed(bucket=4, progress={b"i": PROGRESS}), f"93 01 04 81 c40169 {PROGRESS_HEX}"),
     (INTENT, INTENT_HEX),
     (_conversations.Staged(messages=[]), "92 01 90"),
     (
@@ -74,9 +74,12 @@ GOLDEN = [
         f"94 01 c0 91 {EVENT_HEX} {INTENT_HEX}",
     ),
     (_groups.Roster(version=2, members=b"u"), "93 01 02 c40175"),
-    (_markers.Marker(slot=b"s", written_us=2, conversations=[b"c"]), "94 01 c40173 02 91c40163"),
+    (
+        _markers.Marker(slot=b"s", written_us=2, conversations=[b"c"], staged={b"n": 3}),
+        "95 01 c40173 02 91c40163 81c4016e03",
+    ),
     (_registry.Leases(epoch=2, held={"n": (b"o", 3, 4)}), "93 01 02 81 a16e 93 c4016f 03 04"),
-    (_setup.Layout(identity=b"i", shards=2), "93 01 c40169 02"),
+    (_setup.Layout(identity=b"i", shards=2, datacenter="d"), "94 01 c40169 02 a164"),
     (
         records.MessageRecord(
             conversation=b"c",

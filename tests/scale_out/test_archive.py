@@ -9,7 +9,10 @@ from msgspec.structs import replace
 import qim_store
 from qim_store import ConfigError, Outgoing, ReadinessFailed, Unavailable, direct
 from qim_store._model.ids import conversation_key
-from qim_store._pipeline.archiver import POSITION, WATERMARK, stored_offset
+from qim_store._model.records import encode
+from qim_store._pipeline import archiver
+from qim_store._pipeline import tiers as tiering
+from qim_store._pipeline.archiver import POSITION, WATERMARK, stored_point
 from qim_store.contracts import OUTBOX
 from qim_store.testing.faults import Fault
 from qim_store.testing.harness import Clock
@@ -43,7 +46,7 @@ async def seqs_in(tier):
 
 async def archived(im):
     end = (await im._core.stores.log.bounds(OUTBOX)).end
-    return await stored_offset(tiers(im).hot_facts, WATERMARK) == end
+    return (await stored_point(tiers(im).hot_facts, WATERMARK)).offset == end
 
 
 async def until_hot_is(im, seqs):
@@ -208,13 +211,110 @@ async def test_a_wiped_redis_gets_neither_its_old_archive_nor_its_old_log(openin
 
 
 @in_a_loop
-async def test_an_archive_that_went_back_is_refused(opening, name):
+async def test_an_archive_that_went_back_is_refused_whatever_is_sent_next(
+    opening, name, monkeypatch
+):
+    monkeypatch.setattr(archiver, "DROP_EVERY_S", 3_600)
+    monkeypatch.setattr(tiering, "CHECK_EVERY_S", 0)
     async with opening() as im:
+        await say(im, "a")
+        await eventually(lambda: archived(im))
         facts = tiers(im).archive_facts
         early = await facts.fact(POSITION)
-        await say(im, "a")
-        await until_hot_is(im, [])
+        await say(im, "b")
+        await eventually(lambda: archived(im))
+        await tiers(im).hot.drop_archived(2**50)
         delete_rows(scylla_url(name), tiers(im).archive, "message_record")
         assert await facts.swap_fact(POSITION, await facts.fact(POSITION), early)
+        await say(im, "c")
+        stopped = im._core.pipeline._supervisor.stopped
+        await eventually(lambda: asyncio.sleep(0, "archiver" in stopped))
+        with pytest.raises(ReadinessFailed, match="restored alone"):
+            await history(im)
     with pytest.raises(ReadinessFailed, match="restored alone"):
         await opening()
+
+
+@pytest.mark.parametrize("lost", ["edit", "recall"])
+@in_a_loop
+async def test_a_recall_holds_though_redis_lost_a_revision_that_the_archive_has(
+    opening, redis, lost
+):
+    hot = {"archive_after": timedelta(days=1)}
+    async with opening(**hot) as im:
+        await say(im, "secret")
+        await eventually(lambda: archived(im))
+        redis.rewrite_aof()
+        await (im.edit(1, CHAT, 1, "zzz secret") if lost == "edit" else im.recall(1, CHAT, 1))
+        await eventually(lambda: archived(im))
+    redis.lose_tail(0)
+    async with opening(**hot) as im:
+        await im.recall(1, CHAT, 1)
+        assert await history(im) == [None]
+        await eventually(lambda: archived(im))
+        await tiers(im).hot.drop_archived(2**50)
+        assert await history(im) == [None]
+
+
+@in_a_loop
+async def test_a_silent_archive_holds_up_one_writer_briefly(opening, monkeypatch):
+    monkeypatch.setattr(tiering, "WRITER_PATIENCE_S", 0.05)
+    async with opening() as im:
+        await say(im, "cold")
+        await until_hot_is(im, [])
+        fault(tiers(im).archive, "put")
+        silence = fault(tiers(im).archive, "get")
+        await say(im, "hot")
+        for _ in range(3):
+            with pytest.raises(Unavailable, match="archive"):
+                await im.edit(1, CHAT, 1, "never")
+        assert (await im.edit(1, CHAT, 2, "edited")).text == "edited"
+        assert silence.hits == 1
+
+
+@in_a_loop
+async def test_the_archiver_starts_from_what_a_trim_in_flight_leaves(opening):
+    async with opening(archive=None) as old:
+        trim = fault(old._core.stores.log, "trim")
+        await say(old, "before")
+        await trim.reached()
+        await (await opening(workers=False)).close()
+        trim.release()
+        await eventually(lambda: first_kept(old))
+    async with opening() as im:
+        await say(im, "after")
+        await until_hot_is(im, [1])
+
+
+async def first_kept(im):
+    return (await im._core.stores.log.bounds(OUTBOX)).first
+
+
+@in_a_loop
+async def test_the_archiver_starts_again_where_its_offset_was_written_over(opening, name):
+    async with opening(log=kafka_url(name)) as im:
+        await say(im, "a")
+        await until_hot_is(im, [])
+    async with opening(log=kafka_url(name), workers=False) as im:
+        await say(im, "b", "c")
+        facts = tiers(im).hot_facts
+        point = replace(await stored_point(facts, WATERMARK), offset=3, token=b"its past")
+        assert await facts.swap_fact(WATERMARK, await facts.fact(WATERMARK), encode(point))
+    async with opening(log=kafka_url(name)) as im:
+        await until_hot_is(im, [])
+
+
+@in_a_loop
+async def test_a_redis_that_syncs_late_takes_no_separate_log_or_archive(opening, redis, name):
+    redis.command("CONFIG", "SET", "appendfsync", "everysec")
+    for options in {}, {"archive": None, "log": kafka_url(name)}:
+        redis.command("FLUSHALL")
+        with pytest.raises(ConfigError, match="appendfsync always"):
+            await opening(**options)
+
+
+@in_a_loop
+async def test_two_stores_cannot_share_a_log_that_is_still_empty(opening, name):
+    async with opening(log=kafka_url(name)):
+        with pytest.raises(ConfigError, match="events of another"):
+            await qim_store.open(scylla_url(f"{name}-2"), log=kafka_url(name), shards=1)

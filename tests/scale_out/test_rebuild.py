@@ -22,6 +22,7 @@ USERS = range(1, 6)
 MAILBOX_TABLES = [
     "shard_state",
     "mailbox_entry",
+    "mailbox_bucket",
     "mailbox_retention_bucket",
     "dispatch_progress",
     "dispatch_batch",
@@ -108,3 +109,19 @@ async def test_a_store_refuses_topics_that_were_made_again(name):
     await (await qim_store.open(scylla_url(f"{name}-2"), log=kafka_url(name), shards=2)).close()
     with pytest.raises(ConfigError, match=r"another log=.*recreated"):
         await qim_store.open(scylla_url(name), log=kafka_url(name))
+
+
+@in_a_loop
+async def test_progress_outlasts_the_events_that_could_be_fanned_out_again(redis, name):
+    clock, short = Clock(), timedelta(minutes=1)
+    options = {"log": kafka_url(name), "mailbox_retention": short, "clock": clock, "shards": 1}
+    async with qim_store.open(url_of([redis]), **options) as im:
+        await im.send(1, direct(1, 1), "once")
+        await im.settle()
+        log, pipeline = im._core.stores.log, im._core.pipeline
+        for _ in range(6):
+            clock.advance(timedelta(days=1))
+            await pipeline._retention.forget_progress(pipeline._drain)
+        await log.append({OUTBOX: (await log.read(OUTBOX, 0, 9)).records})
+        await im.settle()
+        assert texts(await im.sync(1)) == []

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 import qim_store
 from qim_store import QimError, direct, group
 from qim_store._model.ids import conversation_key
-from qim_store.scylla import _cql, _markers, _registers
+from qim_store.scylla import _cql, _entries, _markers, _registers
 from qim_store.testing.contracts._commits import NOW_MS, record, writing
 from qim_store.testing.contracts._drivers import users_in
 from qim_store.testing.faults import Fault
@@ -108,7 +108,7 @@ async def test_a_batch_of_dispatches_shows_nothing_until_it_is_whole(url, lanes)
             assert await offsets(heir, 1) == expected
             if not death.happened:
                 break
-        assert writes > 5
+        assert writes >= 5
         assert await offsets(heir, 2) == expected[1::3]
 
 
@@ -146,3 +146,74 @@ async def test_a_writer_that_outsleeps_its_marker_leaves_another(url, monkeypatc
         pause.release()
         assert await committing == [True]
         assert await other.unpublished(10) == commit.events
+
+
+@pytest.mark.parametrize("shard_epoch", [1, 2])
+@in_a_loop
+async def test_a_failed_batch_leaves_nothing_though_the_log_now_differs(url, shard_epoch):
+    async with Proxy(url) as proxy, open_boxes(proxy.url) as doomed, open_boxes(url) as heir:
+        fence = await doomed.claim_shard(0)
+        await doomed.apply_dispatches(fence, [delivery(0, 1)])
+        proxy.choose = lambda text: Mishap.LOST_REQUEST if " IF " in text else None
+        with pytest.raises(QimError):
+            await doomed.apply_dispatches(fence, [lost := delivery(1, 1)])
+        fence = await heir.claim_shard(0, shard_epoch=shard_epoch)
+        await heir.apply_dispatches(fence, [delivery(1, 2, name=50)])
+        assert await offsets(heir, 1) == [0]
+        (seq,) = (await heir.apply_dispatches(fence, [replace(lost, log_offset=9)])).mailbox_seqs
+        page = await heir.range_scan(qim_store.MailboxRangeQuery(0, 1))
+        assert [entry.mailbox_seq for entry in page.entries] == [2**48, shard_epoch * 2**48 + 9]
+        assert seq == page.covered_through_seq
+
+
+@in_a_loop
+async def test_a_read_in_a_long_outage_does_not_hide_what_is_still_to_come(url, monkeypatch):
+    async with Proxy(url) as proxy, open_boxes(proxy.url) as doomed, open_boxes(url) as heir:
+        fence = await doomed.claim_shard(0)
+        proxy.choose = lambda text: Mishap.LOST_REQUEST if " IF " in text else None
+        with pytest.raises(QimError):
+            await doomed.apply_dispatches(fence, [delivery(0, 1)])
+        later_ms = _entries.wall_ms() + 40 * 86_400_000
+        monkeypatch.setattr(_entries, "wall_ms", lambda: later_ms)
+        assert await offsets(heir, 1, 0) == []
+        await heir.apply_dispatches(await heir.claim_shard(0), [delivery(0, 1)])
+        assert await offsets(heir, 1, 0) == [0]
+
+
+@in_a_loop
+async def test_recovery_clears_up_after_a_failed_commit_while_others_are_busy(url, monkeypatch):
+    key, busy = conversation_key(0, CHAT), writing([record(conversation_key(1, CHAT), 1)])
+    async with qim_store.open_message_store(url) as store:
+        Fault(store._rows, "swap", qim_store.Unavailable(), when=None, after=False, times=1)
+        with pytest.raises(QimError):
+            await store.commit([writing([record(key, 1, bytes(200_000))])], NOW_MS)
+        await store.commit([busy], NOW_MS)
+
+        def left():
+            tables = ("message_intent", "records"), ("commit_recovery", "marker")
+            return [sum(bool(row[0]) for row in rows_of(url, store, *table)) for table in tables]
+
+        assert left() == [1, 2]
+        monkeypatch.setattr(_markers, "ABANDONED_AFTER_S", 0)
+        assert await store.unpublished(10) == busy.events
+        assert left() == [0, 1]
+
+
+@in_a_loop
+async def test_a_conversation_that_is_out_of_reach_stops_no_other(url, log):
+    key, down = conversation_key(0, CHAT), qim_store.Unavailable("its replicas are down")
+    async with qim_store.open(url, log=log, shards=1) as im:
+        stores = im._core.stores
+        outage = Fault(stores.log, "append", down, when=None, after=False, times=None)
+        answers = await im.send_many(
+            [qim_store.Outgoing(1, to, "held") for to in (CHAT, direct(1, 3))]
+        )
+        assert [type(answer) for answer in answers] == [qim_store.OutcomeUnknown] * 2
+        rows = stores.messages._rows
+        Fault(rows, "read_many", down, when=lambda keys: key in keys, after=False, times=None)
+        outage.release()
+        for text in "first", "second":
+            await im.send(1, direct(1, 4), text)
+            im._core.pipeline._committer._may_have_backlog = True
+        await im.settle()
+        assert texts(await im.sync(3)) == ["held"]

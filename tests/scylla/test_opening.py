@@ -10,12 +10,16 @@ from msgspec.structs import replace
 
 import qim_store
 from qim_store import ConfigError, Durability, Unavailable, direct
+from qim_store._model.records import encode
 from qim_store.contracts import StoreUrl
 from qim_store.scylla import _preflight, _schema, _settings, _tools
 from qim_store.scylla._preflight import Facts
+from qim_store.scylla._registers import Registers
+from qim_store.scylla._setup import Layout
 from tests.lsm.support import in_a_loop
 from tests.redis_lua.servers import free_port
-from tests.redis_lua.support import texts
+from tests.redis_lua.support import again, texts
+from tests.scylla.proxy import Mishap, Proxy
 from tests.scylla.support import open_boxes, session_of
 
 SOUND = Facts(True, "eu", 3, "batch", {"class": "x.NetworkTopologyStrategy", "eu": "3"})
@@ -45,6 +49,7 @@ def test_a_url_gives_its_settings_and_hides_its_password():
         ("scylla://a:1,b:2/k", "same port"),
         ("scylla://a/k?consistency=ONE", "no option 'consistency'"),
         ("scylla://a/k?ssl=0&ssl_ca_certs=x", "contradicts"),
+        ("scylla://a/k?ssl_keyfile=x", "needs ssl_certfile"),
         ("scylla://a/k?concurrency=0", "concurrency"),
         ("scylla://a/k?prefix=", "prefix"),
     ],
@@ -150,3 +155,29 @@ def test_a_forked_child_reconnects_and_leaves_its_parent_unharmed(url, log):
         im.send(1, direct(1, 2), "after")
         im.settle()
         assert texts(im.sync(2)) == ["before", "child", "after"]
+
+
+@in_a_loop
+async def test_a_store_is_refused_from_another_datacenter(url):
+    async with open_boxes(url) as store:
+        rows = Registers(store.backend.cql, "store")
+        name = store.backend.cql.settings.prefix.encode()
+        cql = store.backend.cql
+        assert cql.settings.datacenter
+        cql.store = 0
+        await rows.swap(name, await rows.read(name), encode(Layout(bytes(16), 1, "far")))
+    with pytest.raises(ConfigError, match="add dc=far"):
+        await open_boxes(url)
+
+
+@in_a_loop
+async def test_calls_that_queue_for_a_silent_cluster_are_not_sent_in_turn(url):
+    async with Proxy(url) as proxy:
+        brief = f"{proxy.url}&timeout=1&concurrency=1"
+        async with await again(lambda: open_boxes(brief)) as store:
+            await again(lambda: store.lane_watermarks(0))
+            proxy.choose = lambda text: Mishap.SILENCE
+            calls = (store.lane_watermarks(0) for _ in range(30))
+            answers = await asyncio.gather(*calls, return_exceptions=True)
+    assert {type(answer) for answer in answers} == {Unavailable}
+    assert proxy.mishaps < 5

@@ -16,27 +16,31 @@ from tests.services.jars import HOME
 from tests.services.kafka_broker import Kafka
 
 _ENV, _STARTED, _RUN = HOME / "env", HOME / "started.json", HOME / "run"
+_TUNED = _RUN / "tuned"
 _VARIABLES = "QIM_TEST_REDIS_URL", "QIM_TEST_SCYLLA_URL", "QIM_TEST_KAFKA_URL"
 
 
 def start(*, brief):
-    started = _started()
-    if started and _ENV.exists() and all(_is_running(*each) for each in started):
+    if _ENV.exists() and all(_is_running(*each) for each in _started()):
+        if not (brief or _TUNED.exists()):
+            raise SystemExit("Untuned services are running; run `make services-stop` first.")
         return
     stop()
     servers = Server(_RUN / "redis"), Cassandra(_RUN / "cassandra", brief=brief)
     redis, cassandra, kafka = servers = *servers, Kafka(_RUN / "kafka", brief=brief)
     try:
-        cassandra.launch()
-        kafka.launch()
-        redis.start()
+        for launch in cassandra.launch, kafka.launch, redis.start:
+            launch()
+            pids = [server.process.pid for server in servers if server.process]
+            _STARTED.write_text(json.dumps([(pid, _birth(pid)) for pid in pids]))
         kafka.wait()
         cassandra.wait()
     except BaseException:
         for server in servers:
             server.stop()
         raise
-    _STARTED.write_text(json.dumps([(s.process.pid, _birth(s.process.pid)) for s in servers]))
+    if not brief:
+        _TUNED.touch()
     urls = (
         f"redis://{redis.address}",
         f"scylla://{cassandra.address}/qim?unsafe_dev=1",
@@ -68,7 +72,8 @@ def _is_running(pid, birth):
 
 
 def _birth(pid):
-    shown = subprocess.run(["ps", "-o", "stat=,lstart=", "-p", str(pid)], capture_output=True)
+    command, plain = ["ps", "-o", "stat=,lstart=", "-p", str(pid)], {"TZ": "UTC", "LC_ALL": "C"}
+    shown = subprocess.run(command, capture_output=True, env=os.environ | plain)
     state, _, birth = shown.stdout.decode().strip().partition(" ")
     return "" if state.startswith("Z") else birth.strip()
 
