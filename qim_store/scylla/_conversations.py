@@ -46,8 +46,8 @@ class Staged(Record, frozen=True):
 
 
 class Conversation(Record, frozen=True):
-    head: Head | None = None
-    unpublished: Sequence[CommitEvent] = ()
+    head: Head | None
+    unpublished: Sequence[CommitEvent]
     intent: Intent | None = None  # the last commit's, until that is confirmed
 
 
@@ -155,7 +155,7 @@ def intent_of(commit: Commit) -> tuple[Intent, list[Staged]]:
 
 
 def _row_in(cell: Cell) -> Conversation:
-    return Conversation() if cell.value is None else _CONVERSATIONS.one(cell.value)
+    return Conversation(None, []) if cell.value is None else _CONVERSATIONS.one(cell.value)
 
 
 def _size(message: MessageRecord) -> int:

@@ -1,13 +1,13 @@
 """A commit reserves its keys, leaves a recovery marker, then swaps its conversation's row."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from qim_store._model import ids
-from qim_store._model.errors import CorruptEntry, OutcomeUnknown, QimError, Unavailable
+from qim_store._model.errors import OutcomeUnknown, QimError, Unavailable
 from qim_store.contracts import (
     Commit,
     CommitEvent,
@@ -25,17 +25,13 @@ from qim_store.scylla._conversations import (
     Staged,
     intent_of,
 )
-from qim_store.scylla._cql import Cql, each, failing_as, in_steps, pause, together
-from qim_store.scylla._markers import BUCKETS, Marker, Markers
+from qim_store.scylla._cql import Cql, each, failing_as, pause, together
+from qim_store.scylla._markers import Marker, Markers
+from qim_store.scylla._recovery import Recovery
 from qim_store.scylla._registers import RACES_MAX, contended
 from qim_store.scylla._store import ScyllaStore
 
-_RECOVERY_STEP = 256
-_FENCE_ATTEMPTS = 2
 _FINISH_S = 1.0
-
-T = TypeVar("T")
-Key = TypeVar("Key")
 
 
 class _Attempt(NamedTuple):
@@ -50,6 +46,7 @@ class ScyllaMessageStore(ScyllaStore, MessageStore):
         super().attach(cql)
         self._rows = Conversations(cql, self._options.now_ms)
         self._markers = Markers(cql)
+        self._recovery = Recovery(self._rows, self._markers)
         self._batch: dict[bytes, Seen] = {}  # the last loaded: guesses, which only a swap confirms
 
     async def load(self, conversations: Sequence[bytes], claim_keys: Sequence[bytes]) -> Loaded:
@@ -98,19 +95,7 @@ class ScyllaMessageStore(ScyllaStore, MessageStore):
 
     async def unpublished(self, limit: int) -> Sequence[CommitEvent]:
         self.backend.check_open()
-        errors: list[QimError] = []
-        markers = await _reachable(self._markers.in_buckets, range(BUCKETS), errors)
-        keys = list({key: None for marker in markers for key in marker.conversations})
-        events: list[CommitEvent] = []
-        for step in in_steps(keys, _RECOVERY_STEP):
-            for seen in await _reachable(self._rows.read_many, step, errors):
-                events += seen.row.unpublished
-            if len(events) >= limit:
-                return events[:limit]
-        await each(self._retire, [marker for marker in markers if marker.is_abandoned()])
-        if errors and not events:  # so replicas that are down hold back only their own rows
-            raise errors[0]
-        return events
+        return await self._recovery.unpublished(limit)
 
     async def heads(self, conversations: Sequence[bytes]) -> Sequence[Head | None]:
         self._check_keys(conversations)
@@ -203,38 +188,3 @@ class ScyllaMessageStore(ScyllaStore, MessageStore):
             if attempt:
                 await pause(attempt)
         raise contended()
-
-    async def _retire(self, marker: Marker) -> None:
-        """Its writer may only be slow. Rewriting each row fails any swap that is still to come."""
-
-        async def fence(key: bytes) -> bool:
-            seen = await self._rows.read(key)
-            for _ in range(_FENCE_ATTEMPTS):
-                if seen.row.unpublished:
-                    return False
-                stored, seen = await self._rows.swap(key, seen, seen.row)
-                if stored:
-                    return True
-            return False
-
-        with suppress(QimError):  # the next recovery tries again
-            if all(await each(fence, marker.conversations)):
-                await each(lambda item: self._rows.discard(*item), marker.staged.items())
-                await self._markers.clear([marker])
-
-
-async def _reachable(
-    read: Callable[[Sequence[Key]], Awaitable[list[T]]], keys: Sequence[Key], errors: list[QimError]
-) -> list[T]:
-    """All at once or, failing that, what can be read one by one."""
-
-    async def one(key: Key) -> list[T]:
-        try:
-            return await read([key])
-        except (Unavailable, CorruptEntry) as error:
-            errors.append(error)
-            return []
-
-    with suppress(Unavailable, CorruptEntry):
-        return await read(keys)
-    return [item for found in await each(one, keys) for item in found]

@@ -20,7 +20,8 @@ class WithKafka(Conformance):
 
     @pytest.fixture(autouse=True)
     def leave_the_slowest_to_the_long_run(self, request):
-        if not LONG and any(word in request.node.name for word in self.only_when_long):
+        name = f"{request.function.__module__} {request.node.name}"
+        if not LONG and any(word in name for word in self.only_when_long):
             pytest.skip("`make scale-out` runs it")
 
     @pytest.fixture(autouse=True)
@@ -38,7 +39,7 @@ class WithKafka(Conformance):
 class TestCassandraAndKafka(WithKafka):
     __test__ = True
     model_seed = 9
-    only_when_long = "100000_members", "outlives_its_worker", "agree[1", "agree[2"
+    only_when_long = "100000_members", "outlives_its_worker", "agree[1", "agree[2", "bad_input"
 
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
@@ -49,7 +50,15 @@ class TestCassandraAndKafka(WithKafka):
 class TestRedisKafkaAndArchive(WithKafka):
     __test__ = True
     model_seed = 10
-    only_when_long = "within_a_window", "agree["  # Redis's own, which test_redis.py covers
+    # These never reach the archive, and test_redis.py or the class above runs each.
+    only_when_long = (
+        "contracts.mailbox",
+        "contracts.log",
+        "registry",
+        "sessions",
+        "agree[",
+        "bad_input",
+    )
 
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
