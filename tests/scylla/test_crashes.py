@@ -217,3 +217,17 @@ async def test_a_conversation_that_is_out_of_reach_stops_no_other(url, log):
             im._core.pipeline._committer._may_have_backlog = True
         await im.settle()
         assert texts(await im.sync(3)) == ["held"]
+
+
+@in_a_loop
+async def test_a_reader_carries_out_the_commit_that_its_head_counts(url):
+    commit = writing([record(key := conversation_key(0, CHAT), 1)])
+    async with (
+        qim_store.open_message_store(url) as dead,
+        qim_store.open_message_store(url) as reader,
+    ):
+        Fault(dead._rows, "_carry_out", qim_store.Unavailable(), when=None, after=False, times=1)
+        with pytest.raises(qim_store.OutcomeUnknown):
+            await dead.commit([commit], NOW_MS)
+        assert await reader.heads([key]) == [commit.head]
+        assert await reader.get([(key, 1)]) == commit.messages

@@ -2,7 +2,11 @@
 
 import json
 import socket
+import time
 from contextlib import contextmanager
+
+from cassandra.cluster import EXEC_PROFILE_DEFAULT, Cluster, ExecutionProfile
+from cassandra.policies import WhiteListRoundRobinPolicy
 
 from tests.redis_lua.servers import free_port
 from tests.services import jars
@@ -120,7 +124,27 @@ def ring(directory, count, **settings):
         for number in range(count)
     ]
     try:
-        yield [node.start() for node in nodes]
+        for node in nodes:
+            node.start()
+        for node in nodes:
+            _wait_for_peers(node, count - 1)
+        yield nodes
     finally:
         for node in nodes:
             node.stop()
+
+
+def _wait_for_peers(node, count):
+    """A node answers before it has heard of the others."""
+    only_it = ExecutionProfile(WhiteListRoundRobinPolicy([node.host]))
+    profiles = {EXEC_PROFILE_DEFAULT: only_it}
+    with Cluster(
+        [node.host], node.port, protocol_version=4, execution_profiles=profiles
+    ) as cluster:
+        session, deadline = cluster.connect(), time.monotonic() + 120
+        while (
+            sum(bool(row.tokens) for row in session.execute("SELECT tokens FROM system.peers"))
+            < count
+        ):
+            assert time.monotonic() < deadline, "the nodes did not find each other"
+            time.sleep(0.2)

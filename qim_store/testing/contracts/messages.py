@@ -94,6 +94,14 @@ class MessageStoreSuite(ContractSuite):
         assert await _commit(storage, writing([record(_CHAT, 2)], 1, claims)) == [True]
         assert list((await storage.stores.messages.load([], [_KEY])).claims) == [claims[_KEY]]
 
+    async def test_a_message_that_a_rival_finished_is_not_stored_again(
+        self, storage: Storage
+    ) -> None:
+        first = claim(_CHAT, 1)
+        assert await _commit(storage, writing([record(_CHAT, 1)], 0, {_KEY: first})) == [True]
+        again = writing([record(_CHAT, 2)], 1, {_KEY: replace(first, seq=2)})
+        assert await _commit(storage, again) == [False]
+
     async def test_racing_commits_have_one_winner(self, storage: Storage) -> None:
         rivals = [writing([record(_CHAT, 1, b"%d" % number)]) for number in range(6)]
         won = await asyncio.gather(*(_commit(storage, commit) for commit in rivals))
