@@ -35,9 +35,9 @@ _ATTEMPTS = 3
 class Cql:
     """Reads and plain writes are tried again after a failure. A conditional write is sent once."""
 
-    def __init__(self, settings: Settings, store: int = 0) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.store = store
+        self.store = 0  # until the store is found: its own row is under 0
         self.conditional_writes = 0
         self._session: Any = None
         self._prepared: dict[str, tuple[Any, int]] = {}

@@ -1,13 +1,13 @@
 """Leases and facts. A lease's time is read from the clocks of the processes that want it."""
 
 import math
-import time
 from collections.abc import Sequence
 from functools import partial
 
 from qim_store._model.records import Codec, Record
 from qim_store.contracts import Lease, ShardRegistry
 from qim_store.scylla._cql import STORE, Cql, each
+from qim_store.scylla._entries import wall_ms
 from qim_store.scylla._registers import RACES_MAX, Register, Registers, contended
 from qim_store.scylla._store import ScyllaStore
 
@@ -60,9 +60,9 @@ class ScyllaRegistry(ScyllaStore, ShardRegistry):
 
     async def attend(self, owner: bytes, ttl_s: float) -> Sequence[bytes]:
         self.backend.check_open()
-        until_ms = _wall_ms() + math.ceil(ttl_s * 1000) if ttl_s else 0
+        until_ms = wall_ms() + math.ceil(ttl_s * 1000) if ttl_s else 0
         await self._cql.write(_ATTEND, math.ceil(ttl_s) + 1, until_ms, owner)
-        now_ms, rows = _wall_ms(), await self._cql.read(_ATTENDING)
+        now_ms, rows = wall_ms(), await self._cql.read(_ATTENDING)
         return sorted(
             {name for name, until in rows if until > now_ms} | ({owner} if ttl_s else set())
         )
@@ -93,7 +93,7 @@ class ScyllaRegistry(ScyllaStore, ShardRegistry):
 def _acquire(
     owner: bytes, ttl_ms: int, names: list[str], row: Leases
 ) -> tuple[Leases, list[Lease]]:
-    now_ms, epoch, held = _wall_ms(), row.epoch, dict(row.held)
+    now_ms, epoch, held = wall_ms(), row.epoch, dict(row.held)
     own = [n for n in names if n not in held or held[n][0] == owner or held[n][2] <= now_ms]
     if any(n not in held or held[n][0] != owner or held[n][2] < now_ms + ttl_ms for n in own):
         for name in own:
@@ -106,7 +106,3 @@ def _acquire(
 
 def _fact(name: str) -> bytes:
     return b"fact/" + name.encode()
-
-
-def _wall_ms() -> int:
-    return time.time_ns() // 1_000_000
