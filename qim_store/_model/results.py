@@ -108,6 +108,7 @@ class Message(Result, frozen=True):
     edited_at: datetime | None
     expires_at: datetime | None
     client_message_id: ClientMessageId | None
+    counts_as_unread: bool
 
 
 class Event(Result, frozen=True):

@@ -45,6 +45,7 @@ def message(record: MessageRecord, reader: int, conversation_id: ids.Conversatio
         _time(record.edited_ms) if record.edited_ms else None,
         _time(record.expires_ms) if record.expires_ms else None,
         _client_message_id(record) if reader == record.sender else None,
+        record.counts_as_unread,
     )
 
 
@@ -95,6 +96,7 @@ def _expired(entry: CommitEvent, conversation_id: ids.ConversationId) -> Message
         edited_at=None,
         expires_at=_time(entry.expires_ms),
         client_message_id=None,
+        counts_as_unread=False,
     )
 
 

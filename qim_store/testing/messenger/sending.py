@@ -70,6 +70,7 @@ class SendingSuite(Suite):
             edited_at=None,
             expires_at=now + timedelta(days=1),
             client_message_id="k",
+            counts_as_unread=True,
         )
         im = await harness.restart(im)
         assert (await im.history(A, AB)).messages[-1] == expected
