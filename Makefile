@@ -15,7 +15,7 @@ FUZZED := $(patsubst native/%.c,build/fuzz/objects/%.o,$(wildcard native/*.c))
 FUZZ_NEEDS := $(patsubst %,build/fuzz/%/fuzzer,$(filter kernels runs operations,$(TARGET))) \
 	$(if $(filter python,$(TARGET)),.venv/atheris)
 
-.PHONY: services services-stop scale-out
+.PHONY: services services-stop scale-out proto
 .PHONY: build demo test lint test-install torture chaos scale sanitize fuzz need-clang need-redis clean
 .SECONDARY: $(FUZZED) $(patsubst fuzz/%.c,build/fuzz/harness/%.o,$(wildcard fuzz/*.c))
 
@@ -49,6 +49,12 @@ lint: build
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	for source in native/*.c; do $(CC) -std=c11 -O2 $(WARNINGS) -c $$source -o /dev/null || exit 1; done
+
+# An old protoc, because its code runs on every protobuf from that version on.
+proto:
+	$(PYTHON) -m venv build/protoc
+	build/protoc/bin/pip install --quiet grpcio-tools==1.71.0
+	build/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. qim_servers/wire/*.proto
 
 test-install: build
 	tests/install.sh

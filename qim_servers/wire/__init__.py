@@ -1,0 +1,1 @@
+"""The wire protocol: frames, payloads and errors. Nothing here does I/O."""

@@ -1,0 +1,128 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    NO_OPCODE: _ClassVar[Opcode]
+    HELLO: _ClassVar[Opcode]
+    PROBE: _ClassVar[Opcode]
+    PRESENCE: _ClassVar[Opcode]
+    CALLS: _ClassVar[Opcode]
+    WELCOME: _ClassVar[Opcode]
+    REPLIES: _ClassVar[Opcode]
+    PUSH_BATCH: _ClassVar[Opcode]
+    STIR: _ClassVar[Opcode]
+    SIGNAL: _ClassVar[Opcode]
+    ROOM_NEWS: _ClassVar[Opcode]
+NO_OPCODE: Opcode
+HELLO: Opcode
+PROBE: Opcode
+PRESENCE: Opcode
+CALLS: Opcode
+WELCOME: Opcode
+REPLIES: Opcode
+PUSH_BATCH: Opcode
+STIR: Opcode
+SIGNAL: Opcode
+ROOM_NEWS: Opcode
+
+class Hello(_message.Message):
+    __slots__ = ("node_id", "proof")
+    NODE_ID_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    node_id: bytes
+    proof: bytes
+    def __init__(self, node_id: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
+
+class Presence(_message.Message):
+    __slots__ = ("changes",)
+    class Change(_message.Message):
+        __slots__ = ("tenant", "user", "device", "session_epoch")
+        TENANT_FIELD_NUMBER: _ClassVar[int]
+        USER_FIELD_NUMBER: _ClassVar[int]
+        DEVICE_FIELD_NUMBER: _ClassVar[int]
+        SESSION_EPOCH_FIELD_NUMBER: _ClassVar[int]
+        tenant: int
+        user: int
+        device: str
+        session_epoch: int
+        def __init__(self, tenant: _Optional[int] = ..., user: _Optional[int] = ..., device: _Optional[str] = ..., session_epoch: _Optional[int] = ...) -> None: ...
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    changes: _containers.RepeatedCompositeFieldContainer[Presence.Change]
+    def __init__(self, changes: _Optional[_Iterable[_Union[Presence.Change, _Mapping]]] = ...) -> None: ...
+
+class Calls(_message.Message):
+    __slots__ = ("calls",)
+    class Call(_message.Message):
+        __slots__ = ("tenant", "user", "opcode", "payload")
+        TENANT_FIELD_NUMBER: _ClassVar[int]
+        USER_FIELD_NUMBER: _ClassVar[int]
+        OPCODE_FIELD_NUMBER: _ClassVar[int]
+        PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+        tenant: int
+        user: int
+        opcode: int
+        payload: bytes
+        def __init__(self, tenant: _Optional[int] = ..., user: _Optional[int] = ..., opcode: _Optional[int] = ..., payload: _Optional[bytes] = ...) -> None: ...
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    calls: _containers.RepeatedCompositeFieldContainer[Calls.Call]
+    def __init__(self, calls: _Optional[_Iterable[_Union[Calls.Call, _Mapping]]] = ...) -> None: ...
+
+class Replies(_message.Message):
+    __slots__ = ("replies",)
+    class Reply(_message.Message):
+        __slots__ = ("opcode", "payload")
+        OPCODE_FIELD_NUMBER: _ClassVar[int]
+        PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+        opcode: int
+        payload: bytes
+        def __init__(self, opcode: _Optional[int] = ..., payload: _Optional[bytes] = ...) -> None: ...
+    REPLIES_FIELD_NUMBER: _ClassVar[int]
+    replies: _containers.RepeatedCompositeFieldContainer[Replies.Reply]
+    def __init__(self, replies: _Optional[_Iterable[_Union[Replies.Reply, _Mapping]]] = ...) -> None: ...
+
+class PushBatch(_message.Message):
+    __slots__ = ("entries",)
+    class Entry(_message.Message):
+        __slots__ = ("tenant", "users", "payload")
+        TENANT_FIELD_NUMBER: _ClassVar[int]
+        USERS_FIELD_NUMBER: _ClassVar[int]
+        PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+        tenant: int
+        users: bytes
+        payload: bytes
+        def __init__(self, tenant: _Optional[int] = ..., users: _Optional[bytes] = ..., payload: _Optional[bytes] = ...) -> None: ...
+    ENTRIES_FIELD_NUMBER: _ClassVar[int]
+    entries: _containers.RepeatedCompositeFieldContainer[PushBatch.Entry]
+    def __init__(self, entries: _Optional[_Iterable[_Union[PushBatch.Entry, _Mapping]]] = ...) -> None: ...
+
+class Stir(_message.Message):
+    __slots__ = ("shards",)
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    shards: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, shards: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Signal(_message.Message):
+    __slots__ = ("tenant", "users", "payload")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    USERS_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    tenant: int
+    users: bytes
+    payload: bytes
+    def __init__(self, tenant: _Optional[int] = ..., users: _Optional[bytes] = ..., payload: _Optional[bytes] = ...) -> None: ...
+
+class RoomNews(_message.Message):
+    __slots__ = ("tenant", "room", "payload")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    ROOM_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    tenant: int
+    room: str
+    payload: bytes
+    def __init__(self, tenant: _Optional[int] = ..., room: _Optional[str] = ..., payload: _Optional[bytes] = ...) -> None: ...
