@@ -1,0 +1,221 @@
+// A user's conversations, kept in step with the mailbox as docs/protocol.md describes.
+//
+// The cursor and what it covers are both in memory only, so they can't part: a reload rebuilds.
+
+import { Chore } from "./chore.js";
+import { Connection } from "./connection.js";
+import { Conversation } from "./conversation.js";
+import { Outbox } from "./outbox.js";
+import { load, save } from "./storage.js";
+import { nextUpkeep } from "./upkeep.js";
+
+const REBUILD_ON = ["CURSOR_EXPIRED", "CURSOR_REBASED", "CURSOR_INVALID"];
+const TYPING_SHOWN_MS = 5_000;
+const LONGEST_TIMER_MS = 2 ** 31 - 1;
+
+export class Chat {
+  /** Until the first pull on a connection ends, what is here may be of a store since wiped. */
+  isInStep = false;
+  pullFailure = null;
+  nextPage = ""; // of the session list
+  wantsNextPage = false;
+  conversations = new Map();
+
+  #account;
+  #listener;
+  #openId;
+  #cursor = null;
+  #isListWhole = false;
+  #topRank = 0;
+  #bottomRank = 0;
+  #isChangeQueued = false;
+  #puller = new Chore(() => this.#pull());
+  #upkeep = new Chore(() => this.isInStep && nextUpkeep(this));
+
+  /** `listener` has `changed()` and `warn(text)`. */
+  constructor(protobuf, login, listener) {
+    this.me = login.user;
+    this.#account = login.account;
+    this.#listener = listener;
+    this.#openId = load(`open.${login.account}`);
+    this.outbox = new Outbox(this, login.account);
+    this.connection = new Connection(protobuf, login, {
+      stateChanged: () => this.#connectionChanged(),
+      heartbeat: () => this.#puller.wake(),
+      notice: (opcode, payload) => this.#takeNotice(opcode, payload),
+    });
+  }
+
+  get hasLoaded() {
+    return this.#cursor !== null;
+  }
+
+  get current() {
+    return this.#openId ? this.conversation(this.#openId) : null;
+  }
+
+  /** Newest activity first, after any that the server doesn't list yet. */
+  get list() {
+    const local = this.outbox.conversationIds.add(this.#openId);
+    for (const id of local) if (id) this.conversation(id);
+    const place = ({ rank }) => rank ?? this.#topRank + 1;
+    return [...this.conversations.values()]
+      .filter(({ id, rank }) => rank !== null || local.has(id))
+      .sort((one, other) => place(other) - place(one));
+  }
+
+  conversation(id) {
+    if (!this.conversations.has(id)) {
+      this.conversations.set(id, new Conversation(id, this.me, this.#isListWhole));
+    }
+    return this.conversations.get(id);
+  }
+
+  open(id) {
+    this.#openId = id;
+    save(`open.${this.#account}`, id);
+    this.changed();
+  }
+
+  async edit({ conversation_id, conversation_seq }, text) {
+    const request = { conversation_id, conversation_seq, text };
+    this.takeMessage(await this.connection.request("EDIT_MESSAGE", request), false);
+  }
+
+  warn(text) {
+    this.#listener.warn(text);
+  }
+
+  /** Redraws once for a run of changes, then fetches whatever they have made necessary. */
+  changed() {
+    if (this.#isChangeQueued) return;
+    this.#isChangeQueued = true;
+    queueMicrotask(() => {
+      this.#isChangeQueued = false;
+      this.#listener.changed(); // first, so that it sees where the unread messages began
+      const { current } = this;
+      const isInView = current?.history && !document.hidden && this.connection.state !== "ended";
+      if (isInView && current.readSeq < current.newestSeq) {
+        current.readThrough(current.newestSeq);
+        this.changed();
+      }
+      this.#upkeep.wake();
+    });
+  }
+
+  takeSessions({ sessions, next }) {
+    for (const session of sessions) {
+      const conversation = this.conversation(session.conversation_id);
+      conversation.takeSession(session);
+      conversation.rank ??= --this.#bottomRank;
+      if (session.last_message) this.noteMessage(session.last_message);
+    }
+    this.nextPage = next;
+    this.wantsNextPage = false;
+  }
+
+  /** `isNews` is false for an edit or a recall, which don't change the list's order. */
+  takeMessage(message, isNews = true) {
+    const conversation = this.conversation(message.conversation_id);
+    const seq = message.conversation_seq;
+    if (isNews && seq > conversation.rankedSeq) {
+      conversation.rankedSeq = seq;
+      conversation.rank = ++this.#topRank;
+      this.#stopTyping(conversation, message.sender);
+    }
+    conversation.takeMessage(message);
+    this.noteMessage(message);
+    this.changed();
+  }
+
+  /** For every message, however it came. */
+  noteMessage({ conversation_id, conversation_seq, sender, client_message_id, expires_ms }) {
+    if (sender === this.me) this.outbox.remove(client_message_id);
+    const lifeMs = expires_ms - Date.now();
+    if (lifeMs > 0 && lifeMs < LONGEST_TIMER_MS) {
+      // No event tells of an expiry.
+      setTimeout(() => {
+        this.conversations.get(conversation_id)?.doubt(conversation_seq);
+        this.changed();
+      }, lifeMs + 1);
+    }
+  }
+
+  #connectionChanged() {
+    this.isInStep = false;
+    if (this.connection.state === "online") this.#puller.hurry();
+    this.changed();
+  }
+
+  #takeNotice(opcode, payload) {
+    if (opcode === "PUSH_EVENTS") {
+      if (this.isInStep) payload.events.forEach((event) => this.#takeEvent(event));
+      this.#puller.wake();
+    } else if (opcode === "READ_SYNC" && this.isInStep) {
+      this.conversation(payload.conversation_id).takeReadSeq(payload.read_seq);
+    } else if (opcode === "READ_SYNC") {
+      this.#puller.wake();
+    } else if (opcode === "TYPING" && payload.user !== this.me) {
+      const conversation = this.conversation(payload.conversation_id);
+      const stop = () => this.#stopTyping(conversation, payload.user);
+      clearTimeout(conversation.typists.get(payload.user));
+      conversation.typists.set(payload.user, setTimeout(stop, TYPING_SHOWN_MS));
+    }
+    this.changed();
+  }
+
+  #stopTyping({ typists }, user) {
+    clearTimeout(typists.get(user));
+    if (typists.delete(user)) this.changed();
+  }
+
+  /** Taking an event twice changes nothing, so their ids need not be remembered. */
+  #takeEvent(event) {
+    const conversation = this.conversation(event.conversation_id);
+    if (["MESSAGE", "EDIT", "RECALL"].includes(event.kind)) {
+      this.takeMessage(event.message, event.kind === "MESSAGE");
+    } else if (event.kind === "READ") {
+      conversation.takeReadSeq(event.read_seq);
+    } else if (event.kind === "MEMBERSHIP") {
+      conversation.takeMembership(event);
+      if (event.added.includes(this.me)) conversation.rank = ++this.#topRank;
+    }
+  }
+
+  async #pull() {
+    try {
+      if (this.#cursor === null) await this.#rebuild();
+      const batch = await this.connection.request("PULL_MAILBOX", { cursor: this.#cursor });
+      batch.events.forEach((event) => this.#takeEvent(event));
+      this.#cursor = batch.cursor;
+      this.pullFailure = null;
+      if (!batch.has_more && !this.isInStep) {
+        this.isInStep = true;
+        this.outbox.chore.hurry();
+        this.#upkeep.hurry();
+      }
+      return batch.has_more;
+    } catch (error) {
+      if (REBUILD_ON.includes(error.code)) {
+        this.#cursor = null;
+        this.isInStep = false;
+      } else if (error.code !== "DISCONNECTED") {
+        this.pullFailure = error;
+      }
+      throw error;
+    } finally {
+      this.changed();
+    }
+  }
+
+  /** Later pages of the list are fetched when the user scrolls to them. */
+  async #rebuild() {
+    const page = await this.connection.request("PULL_SESSION_LIST");
+    this.conversations = new Map();
+    this.#isListWhole = !page.next;
+    this.#cursor = page.cursor;
+    this.takeSessions(page);
+    const { current } = this;
+    if (this.#isListWhole && current?.isGroup && current.rank === null) this.open(null);
+  }
+}
