@@ -190,6 +190,7 @@ def test_too_few_open_files_are_refused_at_once():
         ("--spawn --rate nan", "--rate"),
         ("--spawn --rate 1e9", "--rate"),
         ("--spawn --rate -5 --seconds -5", "--seconds"),
+        ("--spawn --tenant -1", "--tenant"),
         ("--spawn --wait nan", "--wait"),
         ("--spawn --body-bytes 15", "--body-bytes"),
     ],

@@ -48,8 +48,7 @@ def loadgen(
     ] = Load.wait_s,
     seed: Annotated[int, typer.Option(metavar="N", help="Of the schedule.")] = Load.seed,
     tenant: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=0, max=ID_LIMIT - 1, help="The default is a random one."),
+        int | None, typer.Option(metavar="N", help="The default is a random one.")
     ] = None,
     jwt_secret: Annotated[
         str | None,
@@ -75,6 +74,8 @@ def loadgen(
     _check(load)
     if tenant is None:
         tenant = _HIGH_TENANTS + secrets.randbelow(_HIGH_TENANTS)
+    elif not 0 <= tenant < ID_LIMIT:
+        raise CommandError("--tenant must be from 0 to 2**63 - 1")
     with needing("server"):
         from qim_servers.cli.loadgen import launch, report
 
