@@ -90,7 +90,7 @@ async def _items(core: Core, user: int, accesses: list[Access]) -> list[Conversa
     read_seqs = await core.stores.sessions.read_positions(
         [(a.conversation, user) for a in accesses]
     )
-    previews = await messages.with_bodies(store, await _last_messages(core, accesses, now_ms))
+    previews = await messages.with_bodies(core, await _last_messages(core, accesses, now_ms))
     items = []
     for access, read_seq, preview in zip(accesses, read_seqs, previews, strict=False):
         key = access.conversation

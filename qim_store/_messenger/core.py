@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from itertools import count
 
 from qim_store._messenger.options import Settings
-from qim_store._model.constants import CLOCK_REGRESSION_REJECT_MS
+from qim_store._model.constants import CLOCK_REGRESSION_REJECT_MS, PAGE_MAX_BODY_BYTES
 from qim_store._model.cursors import SECRET_BYTES, SECRET_FACT, Signer
 from qim_store._model.errors import ConfigError, StoreClosed
 from qim_store._model.results import weakest
@@ -24,6 +24,7 @@ class Core:
         self._clock_ms = settings.backend.now_ms
         self._latest_ms = 0
         self.signer = Signer(secret)
+        self.page_max_body_bytes = PAGE_MAX_BODY_BYTES
         self._settings = settings
         self._secret = secret
         self._backends = stores.backends()

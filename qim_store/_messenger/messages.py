@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Sequence
 
+from qim_store._messenger.core import Core
 from qim_store._model import ids, views, visibility
 from qim_store._model.constants import (
     CONVERSATION_SEQ_LIMIT,
-    PAGE_MAX_BODY_BYTES,
     UNREAD_PRECISE_LIMIT,
     UNREAD_SCAN_BUDGET,
 )
@@ -77,7 +77,7 @@ async def access_of(store: MessageStore, user: int, conversation: bytes) -> Acce
 
 
 async def with_bodies(
-    store: MessageStore, records: Sequence[MessageRecord | None]
+    core: Core, records: Sequence[MessageRecord | None]
 ) -> list[MessageRecord | None]:
     """Whole records for as many as fit in a page, one at least. None for one that has expired."""
     whole: list[MessageRecord | None] = []
@@ -86,14 +86,14 @@ async def with_bodies(
     for record in records:
         if record is not None:
             size += record.body_size
-            if size > PAGE_MAX_BODY_BYTES:
+            if size > core.page_max_body_bytes:
                 break
             if record.body is None:
                 partial[len(whole)] = record
         whole.append(record)
     if partial:
         refs = [(record.conversation, record.seq) for record in partial.values()]
-        fetched = await store.get(refs, bodies=True)
+        fetched = await core.stores.messages.get(refs, bodies=True)
         for (index, record), full in zip(partial.items(), fetched, strict=True):
             if full is None and not record.expires_ms:
                 raise views.missing_message(record.conversation, record.seq)
@@ -126,20 +126,14 @@ async def without_hidden_edits(
 
 
 async def history(
-    store: MessageStore,
-    user: int,
-    access: Access,
-    *,
-    before: int | None,
-    after: int | None,
-    limit: int,
-    now_ms: int,
+    core: Core, user: int, access: Access, *, before: int | None, after: int | None, limit: int
 ) -> HistoryPage:
+    store, now_ms = core.stores.messages, core.now_ms()
     end = min(CONVERSATION_SEQ_LIMIT if before is None else before, access.newest_seq() + 1)
     spans = visibility.clip(access.visible, after or 0, end)
     walk = Walk(store, access.conversation, spans, now_ms, newest_first=after is None)
     found = await walk.take(limit + 1)  # one more tells whether the page is the last
-    page = await with_bodies(store, found[:limit])
+    page = await with_bodies(core, found[:limit])
     next_seq = None
     if len(page) < len(found):
         next_seq = found[len(page) - 1].seq
@@ -148,6 +142,14 @@ async def history(
     name = ids.conversation_id(access.conversation)
     messages = [views.message(record, user, name) for record in page if record is not None]
     return HistoryPage(messages[::-1] if after is None else messages, next_seq)
+
+
+async def read_state(core: Core, user: int, conversation: bytes) -> tuple[int, Unread]:
+    """The read position, and what is unread after it."""
+    store = core.stores.messages
+    access = await access_of(store, user, conversation)
+    (read_seq,) = await core.stores.sessions.read_positions([(conversation, user)])
+    return read_seq, await unread(store, user, access, read_seq, core.now_ms())
 
 
 async def unread(

@@ -187,14 +187,12 @@ class Messenger:
         limit: int = 50,
     ) -> HistoryPage:
         """A page of messages, oldest first. It pages forward if `after` is given, else back."""
-        key, store = self._acting(user, conversation), self._core.stores.messages
+        key, core = self._acting(user, conversation), self._core
         before = None if before is None else checks.identifier("before", before)
         after = None if after is None else checks.identifier("after", after)
         checks.page_limit("limit", limit)
-        access = await messages.access_of(store, user, key)
-        return await messages.history(
-            store, user, access, before=before, after=after, limit=limit, now_ms=self._core.now_ms()
-        )
+        access = await messages.access_of(core.stores.messages, user, key)
+        return await messages.history(core, user, access, before=before, after=after, limit=limit)
 
     async def conversations(
         self, user: int, *, device: str = "default", limit: int = 50, page_token: str | None = None
@@ -209,10 +207,8 @@ class Messenger:
         )
 
     async def unread(self, user: int, conversation: str) -> Unread:
-        key, stores = self._acting(user, conversation), self._core.stores
-        access = await messages.access_of(stores.messages, user, key)
-        (read_seq,) = await stores.sessions.read_positions([(key, user)])
-        return await messages.unread(stores.messages, user, access, read_seq, self._core.now_ms())
+        _, unread = await messages.read_state(self._core, user, self._acting(user, conversation))
+        return unread
 
     async def mark_read(self, user: int, conversation: str, seq: int) -> None:
         """Move the read position forward to `seq`, or to the newest message if that is lower."""
@@ -227,28 +223,43 @@ class Messenger:
         members: Iterable[int],
         *,
         history: Literal["joined", "shared"] = "joined",
+        actor: int | None = None,
     ) -> ConversationId:
-        """With "joined", members see what was sent while they were in; with "shared", all."""
+        """With "joined", members see what was sent while they were in; with "shared", all.
+
+        An `actor` becomes a member, and the group's owner.
+        """
         conversation = ids.group(group_id)
         key = self._group(conversation)
         if not isinstance(history, str) or history not in ("joined", "shared"):
             raise InvalidArgument('history must be "joined" or "shared"')
         packed = checks.member_set("members", members)
-        await self._commit(CreateGroup(key, packed, history == "shared"), len(packed))
+        if actor is not None:
+            packed = users.union(packed, users.pack(checks.identifier("actor", actor)))
+        await self._commit(CreateGroup(key, packed, history == "shared", actor), len(packed))
         return conversation
 
-    async def add_members(self, conversation: str, users: Iterable[int]) -> None:
-        key, packed = self._group(conversation), checks.member_set("users", users)
-        await self._commit(ChangeMembers(key, packed, joining=True), len(packed))
+    async def add_members(
+        self, conversation: str, users: Iterable[int], *, actor: int | None = None
+    ) -> None:
+        """An `actor` must be a member."""
+        await self._change_members(conversation, users, actor, joining=True)
 
-    async def remove_members(self, conversation: str, users: Iterable[int]) -> None:
-        key, packed = self._group(conversation), checks.member_set("users", users)
-        await self._commit(ChangeMembers(key, packed, joining=False), len(packed))
+    async def remove_members(
+        self, conversation: str, users: Iterable[int], *, actor: int | None = None
+    ) -> None:
+        """An `actor` may leave, and may remove others only as the owner, while a member."""
+        await self._change_members(conversation, users, actor, joining=False)
 
     async def members(
-        self, conversation: str, *, limit: int = 1000, page_token: str | None = None
+        self,
+        conversation: str,
+        *,
+        limit: int = 1000,
+        page_token: str | None = None,
+        actor: int | None = None,
     ) -> MemberPage:
-        """The present members, ascending."""
+        """The present members, ascending. An `actor` must be one of them."""
         core, key = self._core, self._key(conversation)
         checks.page_limit("limit", limit)
         scope, after = cursors.members_scope(key), -1
@@ -260,6 +271,8 @@ class Messenger:
             if head is None:
                 raise visibility.no_such_group(key)
             roster = await core.pipeline.rosters.at(key, head.membership_version)
+        if actor is not None and not users.contains(roster, checks.identifier("actor", actor)):
+            raise visibility.not_a_member(actor, key)
         everyone = users.unpack(roster)
         start = bisect_right(everyone, after)
         page = everyone[start : start + limit].tolist()
@@ -295,6 +308,14 @@ class Messenger:
         if not ids.is_group(key):
             raise InvalidArgument("a direct chat's members can't change; create a group")
         return key
+
+    async def _change_members(
+        self, conversation: str, users: Iterable[int], actor: int | None, *, joining: bool
+    ) -> None:
+        key, packed = self._group(conversation), checks.member_set("users", users)
+        if actor is not None:
+            checks.identifier("actor", actor)
+        await self._commit(ChangeMembers(key, packed, joining, actor), len(packed))
 
     async def _next_page(self, user: int, cursor: str | None, device: str) -> SyncPage:
         while True:

@@ -37,7 +37,7 @@ async def _sync(core: Core, request: MailboxPullRequest, wait_s: float) -> SyncP
     messages = core.stores.messages
     found = iter(await messages.get(refs) if refs else ())
     aligned = [next(found) if entry.kind in views.MESSAGE_KINDS else None for entry in entries]
-    records = await without_hidden_edits(messages, user, await with_bodies(messages, aligned))
+    records = await without_hidden_edits(messages, user, await with_bodies(core, aligned))
     now_ms = core.now_ms()
     events = [
         views.event(entry, record, user, now_ms)

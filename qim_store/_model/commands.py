@@ -73,12 +73,14 @@ class CreateGroup(Struct):
     conversation: bytes
     users: bytes
     shared_history: bool
+    actor: int | None = None
 
 
 class ChangeMembers(Struct):
     conversation: bytes
     users: bytes
     joining: bool
+    actor: int | None = None
 
 
 Command = Send | Revise | CreateGroup | ChangeMembers

@@ -127,22 +127,27 @@ class Planner:
     def create_group(self, command: CreateGroup, head: Head | None) -> Plan:
         origin = blake3(bytes([command.shared_history]) + command.users).digest(16)
         if head is None:
-            empty = Head(shared_history=command.shared_history, origin=origin)
-            return self._transition(command.conversation, empty, command.users, joined=True)
-        if head.origin != origin:
+            empty = Head(shared_history=command.shared_history, origin=origin, owner=command.actor)
+            return self._transition(command, empty, command.users, joined=True)
+        if (head.origin, head.owner) != (origin, command.actor):
             raise Conflict(
-                f"group {ids.group_id_of(command.conversation)} was created with other members "
-                "or another history mode; use add_members and remove_members to change it"
+                f"group {ids.group_id_of(command.conversation)} was created with other members, "
+                "another actor or another history mode; use add_members and remove_members to "
+                "change it"
             )
         return None, [None]
 
     def change_members(self, command: ChangeMembers, head: Head, members: bytes) -> Plan:
+        _check_actor(command, head, members)
         select = users.difference if command.joining else users.intersection
         if changed := select(command.users, members):
-            return self._transition(command.conversation, head, changed, joined=command.joining)
+            return self._transition(command, head, changed, joined=command.joining)
         return None, [None]
 
-    def _transition(self, conversation: bytes, head: Head, changed: bytes, *, joined: bool) -> Plan:
+    def _transition(
+        self, command: CreateGroup | ChangeMembers, head: Head, changed: bytes, *, joined: bool
+    ) -> Plan:
+        conversation = command.conversation
         count = head.member_count + (users.count(changed) if joined else -users.count(changed))
         if count > GROUP_MAX_MEMBERS:
             raise PayloadTooLarge(
@@ -159,7 +164,7 @@ class Planner:
             conversation,
             after.version,
             seq,
-            actor=None,
+            actor=command.actor,
             audience_version=seq if tell_all else 0,
             previous_membership_version=head.membership_version,
             joined=joined,
@@ -168,6 +173,17 @@ class Planner:
         transition = Transition(seq, joined, event_id if joined else head.activity)
         commit = Commit(conversation, head.version, after, [event], [], {}, transition, changed)
         return commit, [None]
+
+
+def _check_actor(command: ChangeMembers, head: Head, members: bytes) -> None:
+    """Checked here, against the head that the commit replaces, so a removal can't be raced."""
+    actor = command.actor
+    if actor is None or (not command.joining and command.users == users.pack(actor)):
+        return
+    if not users.contains(members, actor):
+        raise visibility.not_a_member(actor, command.conversation)
+    if not command.joining and actor != head.owner:
+        raise PermissionDenied("only the group's creator may remove others; anyone may leave")
 
 
 def _answer_retry(send: Send, held: Claim) -> Sent | Conflict | None:

@@ -77,6 +77,7 @@ class Head(Record, frozen=True):
     member_count: int = 0
     shared_history: bool = False
     origin: bytes = b""  # a digest of the arguments that created it
+    owner: int | None = None  # the user who created it, if one did
 
 
 class Claim(Record, frozen=True):

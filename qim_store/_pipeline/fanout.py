@@ -23,11 +23,12 @@ class Fanout:
         self._rosters = rosters
         self._shards = shards
         self._moved = moved
+        self.batch_size = DEFAULT_FANOUT_BATCH_SIZE
 
     async def run(self, fencing_epoch: int) -> None:
         offset = (await self._log.bounds(OUTBOX)).checkpoint
         while True:
-            batch = await self._log.read(OUTBOX, offset, DEFAULT_FANOUT_BATCH_SIZE)
+            batch = await self._log.read(OUTBOX, offset, self.batch_size)
             step: list[tuple[CommitEvent, bytes, bytes]] = []
             size, last = 0, batch.offsets[-1]
             events = EVENTS.many(batch.records)

@@ -3,7 +3,7 @@
 import asyncio
 import copy
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -22,8 +22,8 @@ from qim_store._pipeline.read_marker import ReadMarker
 from qim_store._pipeline.retention import Retention
 from qim_store._pipeline.rosters import Rosters
 from qim_store._pipeline.shard_worker import ShardWorker
-from qim_store._pipeline.sharing import for_each
-from qim_store._pipeline.signals import MailboxWatchers, Pulse
+from qim_store._pipeline.sharing import IDENTITY_BYTES, for_each
+from qim_store._pipeline.signals import DeliveryListener, MailboxWatchers, Pulse
 from qim_store._pipeline.stores import Stores
 from qim_store._pipeline.supervisor import Job, Supervisor
 from qim_store.contracts import OUTBOX, Lease, unbroken
@@ -46,7 +46,7 @@ class Pipeline:
         mailbox_retention_ms: int | None,
         archive_after_ms: int,
     ) -> None:
-        owner = os.urandom(16)
+        owner = os.urandom(IDENTITY_BYTES)
         self._stores = stores
         self._shards = range(stores.mailboxes.shards)
         self._moved = Pulse()
@@ -57,6 +57,8 @@ class Pipeline:
         self._retention = Retention(stores, now_ms, mailbox_retention_ms)
         self.rosters = Rosters(stores.messages)
         self.watchers = MailboxWatchers()
+        self._listener: DeliveryListener | None = None
+        self.fanout = Fanout(stores.log, self.rosters, len(self._shards), self._moved)
         self.materializer = MailboxMaterializer(stores.mailboxes, stores.log, secret=secret)
         self._committer = Committer(
             stores.messages, stores.log, self.ids, self.rosters, dedup_window_ms
@@ -69,6 +71,11 @@ class Pipeline:
             jobs["archiver"] = lambda _: archiver.run()
         self._supervisor = Supervisor(stores.registry, owner, jobs, self._wake_everyone)
 
+    def specialize(self, kinds: Collection[str], listener: DeliveryListener) -> None:
+        """Before the workers start: run only these kinds of job, and report each delivery."""
+        self._supervisor.specialize(kinds)
+        self._listener = listener
+
     async def start_workers(self) -> None:
         """Returns once the shards that it got have replayed, or have had fair time to."""
         # Checked before fanout can append, which would hide that the log was rolled back.
@@ -77,11 +84,15 @@ class Pipeline:
             await self._committer.recover()
         self._has_workers = True
         await self._supervisor.start()
-        own = {f"mailbox/{shard}" for shard in self._shards if self._delivers(shard)}
         with suppress(TimeoutError):
             async with asyncio.timeout(CATCH_UP_AT_OPEN_S):
-                while own - self._ready - self._supervisor.stopped.keys():
-                    await self._moved.after(self._moved.count, _POLL_S)
+                await self.replayed()
+
+    async def replayed(self) -> None:
+        """Until each shard that is delivered here has replayed its log, or has stopped."""
+        own = {f"mailbox/{shard}" for shard in self._shards if self._delivers(shard)}
+        while any(map(self._supervisor.runs, own - self._ready - self._supervisor.stopped.keys())):
+            await self._moved.after(self._moved.count, _POLL_S)
 
     def start_workers_soon(self) -> None:
         """For a forked child, whose parent has made the checks of `start_workers`."""
@@ -167,7 +178,6 @@ class Pipeline:
 
     def _jobs(self) -> dict[str, Job]:
         stores = self._stores
-        fanout = Fanout(stores.log, self.rosters, len(self._shards), self._moved)
         projection = SessionProjection(stores.sessions, stores.log, self._moved)
 
         async def deliver(shard: int, _: Lease) -> None:
@@ -180,7 +190,7 @@ class Pipeline:
             await projection.run(shard)
 
         jobs: dict[str, Job] = {
-            "fanout": lambda lease: fanout.run(lease.epoch),
+            "fanout": lambda lease: self.fanout.run(lease.epoch),
             "housekeeping": self._keep_house,
         }
         for shard in self._shards:
@@ -216,10 +226,14 @@ class Pipeline:
 
     def _shard_is_ready(self, shard: int) -> None:
         self._ready.add(f"mailbox/{shard}")
+        if self._listener is not None:
+            self._listener.took_over(shard)
         self._moved.fire()
 
     def _delivered(self, dispatches: Sequence[GroupDispatch]) -> None:
         self.watchers.wake(dispatches)
+        if self._listener is not None:
+            self._listener.delivered(dispatches)
         self._moved.fire()
 
     def _wake_everyone(self) -> None:

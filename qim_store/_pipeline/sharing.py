@@ -6,6 +6,8 @@ from typing import TypeVar
 
 from blake3 import blake3
 
+IDENTITY_BYTES = 16
+
 T = TypeVar("T")
 Item = TypeVar("Item")
 
@@ -23,12 +25,35 @@ async def for_each(work: Callable[[Item], Awaitable[T]], items: Sequence[Item]) 
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
+def first_choice(key: bytes, candidates: Iterable[bytes]) -> bytes:
+    """By rendezvous hashing: a candidate that comes or goes moves only its own share."""
+    return max(candidates, key=lambda candidate: blake3(candidate + key).digest(8))
+
+
+def attendee(identity: bytes, kinds: Iterable[str], note: bytes = b"") -> bytes:
+    """The name of an owner that runs only some kinds of job. A bare identity runs any."""
+    return identity + ",".join(kinds).encode() + b"|" + note
+
+
+def note_of(owner: bytes) -> bytes:
+    return owner[IDENTITY_BYTES:].partition(b"|")[2]
+
+
+def kind_of(job: str) -> str:
+    return job.partition("/")[0]
+
+
 def share_of(owner: bytes, owners: Sequence[bytes], jobs: Iterable[str]) -> list[str]:
-    """By rendezvous hashing: a handle that comes or goes moves only its own share."""
+    """Owners that name a kind get all its jobs: a server pushes what it delivers, a handle not."""
     if len(owners) < 2:
         return list(jobs)
+    general = [rival for rival in owners if len(rival) <= IDENTITY_BYTES]
+    special: dict[str, list[bytes]] = {}
+    for rival in owners:
+        for kind in rival[IDENTITY_BYTES:].partition(b"|")[0].decode().split(","):
+            special.setdefault(kind, []).append(rival)
     return [
         job
         for job in jobs
-        if owner == max(owners, key=lambda rival: blake3(rival + job.encode()).digest(8))
+        if owner == first_choice(job.encode(), special.get(kind_of(job)) or general or [owner])
     ]

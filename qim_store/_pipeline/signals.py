@@ -3,8 +3,9 @@
 import asyncio
 import random
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Protocol
 
 from qim_store._model import users
 from qim_store._model.records import GroupDispatch
@@ -58,6 +59,14 @@ class Pulse:
     async def after(self, count: int, timeout_s: float) -> None:
         if count == self.count:
             await wait_for_event(self._event, timeout_s)
+
+
+class DeliveryListener(Protocol):
+    def delivered(self, dispatches: Sequence[GroupDispatch]) -> None:
+        """These are durable in their mailboxes. One may be reported more than once."""
+
+    def took_over(self, shard: int) -> None:
+        """The shard's last run may have ended between a delivery and its report."""
 
 
 class MailboxWatchers:

@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from time import monotonic
 
 from qim_store._model.errors import Fenced, QimError, ReadinessFailed, StoreClosed
-from qim_store._pipeline.sharing import for_each, share_of
+from qim_store._pipeline.sharing import attendee, for_each, kind_of, share_of
 from qim_store._pipeline.signals import Backoff
 from qim_store.contracts import Lease, ShardRegistry, unbroken
 
@@ -46,6 +46,11 @@ class Supervisor:
 
     def runs(self, name: str) -> bool:
         return name in self._held
+
+    def specialize(self, kinds: Collection[str]) -> None:
+        """Before starting: run jobs of these kinds only."""
+        self._owner = attendee(self._owner, kinds)
+        self._jobs = {name: job for name, job in self._jobs.items() if kind_of(name) in kinds}
 
     async def start(self) -> None:
         """Takes all that is free. A share comes later, so a brief handle disturbs no other."""

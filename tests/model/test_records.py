@@ -116,8 +116,9 @@ GOLDEN = [
             member_count=6,
             shared_history=True,
             origin=b"o",
+            owner=7,
         ),
-        "99 01 02 03 04 c40161 05 06 c3 c4016f",
+        "9a 01 02 03 04 c40161 05 06 c3 c4016f 07",
     ),
     (
         records.Claim(conversation=b"c", fingerprint=b"f", message_id=b"m", seq=2, expires_ms=3),

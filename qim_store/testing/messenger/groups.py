@@ -2,7 +2,7 @@
 
 import pytest
 
-from qim_store import Conflict, Event, EventKind, Messenger
+from qim_store import Conflict, Event, EventKind, InvalidArgument, Messenger, PermissionDenied
 from qim_store.testing.harness import Harness, Suite
 from qim_store.testing.messenger.support import (
     AB,
@@ -65,6 +65,31 @@ class GroupSuite(Suite):
             with pytest.raises(Conflict):
                 await call
         assert (await im.members(G)).users == [A, B]
+
+    async def test_an_actor_may_add_as_a_member_and_remove_as_the_owner(
+        self, harness: Harness, im: Messenger
+    ) -> None:
+        for _ in range(2):
+            await im.create_group(7, [B], actor=A)
+        im = await harness.restart(im)
+        for error, call in (
+            (Conflict, im.create_group(7, [A], actor=B)),
+            (PermissionDenied, im.add_members(G, [C], actor=C)),
+            (PermissionDenied, im.remove_members(G, [A], actor=B)),
+            (PermissionDenied, im.remove_members(G, [A, B], actor=B)),
+            (PermissionDenied, im.members(G, actor=C)),
+            (InvalidArgument, im.add_members(G, [C], actor=True)),
+        ):
+            with pytest.raises(error):
+                await call
+        await im.add_members(G, [C, D], actor=B)
+        await im.remove_members(G, [C], actor=A)
+        for _ in range(2):
+            await im.remove_members(G, [A], actor=A)
+        with pytest.raises(PermissionDenied):
+            await im.remove_members(G, [B], actor=A)
+        assert (await im.members(G, actor=D)).users == [B, D]
+        assert [event.actor for event in await events_of(im, B)] == [A, B, A, A]
 
     async def test_a_group_may_be_empty(self, im: Messenger) -> None:
         await im.create_group(7, [])
