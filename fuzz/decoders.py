@@ -9,6 +9,7 @@ from contextlib import suppress
 from itertools import islice
 
 import qim_store.lsm._backend  # noqa: F401  (for its codecs)
+from fuzz import wire
 from qim_store import ConfigError, CorruptEntry, CursorInvalid, CursorRebased
 from qim_store._model import cursors, records, watermarks
 from qim_store.lsm import _manifest, _recovery, _wal
@@ -122,7 +123,7 @@ def logs(data, sealed):
         assert all(bytes(ops) in contents[name] for name, ops in groups)
 
 
-DECODERS = [token_text, token_bytes, record, packed_watermarks, manifest, logs]
+DECODERS = [token_text, token_bytes, record, packed_watermarks, manifest, logs, wire.stream]
 
 
 def check(data):

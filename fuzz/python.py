@@ -5,7 +5,7 @@ import zlib
 
 import atheris
 
-with atheris.instrument_imports(include=["qim_store", "fuzz"]):
+with atheris.instrument_imports(include=["qim_store", "qim_servers", "fuzz"]):
     from fuzz import decoders
 
 # Coverage can't see into msgspec, so all records would look alike, and only one would be kept.

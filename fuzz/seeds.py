@@ -8,7 +8,7 @@ from base64 import urlsafe_b64decode
 from contextlib import suppress
 from pathlib import Path
 
-from fuzz import decoders, specimens
+from fuzz import decoders, specimens, wire
 from fuzz.decoders import SEPARATOR
 from qim_store import CorruptEntry
 from qim_store._model import cursors, records, watermarks
@@ -96,6 +96,7 @@ def python(found):
     yield from (seed(decoders.manifest, manifest) for manifest in found.manifests)
     logs = _logs()
     yield from (seed(decoders.logs, SEPARATOR.join(logs[:count])) for count in (1, 2, 3))
+    yield from (seed(wire.stream, frames) for frames in wire.seeds())
 
 
 def _packed(users):

@@ -11,13 +11,19 @@ from qim_servers.cli import files, instances
 from qim_servers.cli.bench.command import bench
 from qim_servers.cli.demo.command import demo
 from qim_servers.cli.failures import EXIT_ERROR, EXIT_INTERRUPTED, explain
+from qim_servers.cli.loadgen.command import loadgen
 from qim_servers.cli.replay.command import replay
+from qim_servers.cli.serve.command import serve
+from qim_servers.cli.serve.token import token
 from qim_servers.cli.terminal import warn
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+app.command()(serve)
+app.command()(token)
 app.command()(demo)
 app.command()(replay)
 app.command()(bench)
+app.command()(loadgen)
 app.command()(files.check)
 app.command()(files.stats)
 app.command()(files.backup)

@@ -1,5 +1,8 @@
 """Exit statuses, and the one line that stands for an expected error."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import typer
 
 from qim_store import QimError
@@ -14,6 +17,17 @@ _UsageError = typer.BadParameter.__mro__[1]
 
 class CommandError(Exception):
     """A command can't go on. The message is all that the user sees."""
+
+
+@contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Around the imports of a command that needs one of the package's extras."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise CommandError(
+            f"this command needs {error.name}; install it with: pip install 'qim-store[{extra}]'"
+        ) from None
 
 
 def explain(error: Exception) -> str | None:

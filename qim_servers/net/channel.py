@@ -7,6 +7,8 @@ from typing import cast
 
 from qim_servers.net.websocket import WebSocket
 from qim_servers.wire import frames
+from qim_servers.wire import qim_pb2 as pb
+from qim_servers.wire.errors import pack_error
 from qim_store import QimError
 
 TCP_USER_TIMEOUT_SECS = 15
@@ -37,7 +39,7 @@ class Channel(asyncio.Protocol):
 
     def refuse(self, error: QimError) -> None:
         """The peer broke the protocol. The connection must end, since the stream is lost."""
-        self.abort()
+        self.close(error)
 
     def backlog_grew(self, backlog: frames.Backlog) -> None:
         pass
@@ -65,16 +67,24 @@ class Channel(asyncio.Protocol):
         while self._drained is not None:
             await self._drained.wait()
 
-    def close(self) -> None:
-        """After what was sent, as far as the peer takes it within a moment."""
-        if self.is_open:
-            while self._backlog is not None and self._backlog.chunks:
-                self._write(self._backlog.take())
-            self.is_open, self._backlog = False, None
-            if self.websocket is not None:
-                self.websocket.say_goodbye()
+    def close(self, cause: QimError | None = None) -> None:
+        """After what was sent, and then `cause`, as far as the peer takes it within a moment."""
+        if not self.is_open:
+            return
+        while self._backlog is not None and self._backlog.chunks:
+            self._write(self._backlog.take())
+        if cause is not None:
+            self._write(b"".join(frames.encode(pb.ERROR, 0, pack_error(cause))[1]))
+        self.is_open, self._backlog = False, None
+        if self.websocket is not None:
+            self.websocket.say_goodbye()
+        if self.transport.is_closing() or not self.transport.can_write_eof():
             self.transport.close()
-            asyncio.get_running_loop().call_later(_LINGER_S, self.transport.abort)
+        else:  # closing on unread bytes is a reset, which would lose the peer our last words
+            self.transport.resume_reading()
+            with suppress(OSError):
+                self.transport.write_eof()
+        asyncio.get_running_loop().call_later(_LINGER_S, self.transport.abort)
 
     def abort(self) -> None:
         self.is_open, self._backlog = False, None

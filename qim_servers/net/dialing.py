@@ -10,9 +10,9 @@ from websockets.uri import parse_uri
 
 from qim_servers.net import websocket
 from qim_servers.net.channel import Channel
+from qim_servers.settings import DEFAULT_PORT
 from qim_store import ConfigError, Unavailable
 
-DEFAULT_PORT = 7700
 WEBSOCKET_PATH = "/ws"
 _CONNECT_TIMEOUT_S = 10.0
 _PORTS = {"qim": DEFAULT_PORT, "qims": DEFAULT_PORT, "ws": 80, "wss": 443}

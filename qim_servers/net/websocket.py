@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from websockets.frames import CloseCode, Frame, Opcode
 from websockets.http11 import Request, Response
-from websockets.protocol import OPEN, Protocol
+from websockets.protocol import CONNECTING, OPEN, Protocol
 
 from qim_servers.wire.errors import ProtocolViolation
 
@@ -20,7 +20,7 @@ quiet.setLevel(logging.CRITICAL)
 class WebSocket:
     """`on_handshake` gets the request on a server, and the response on a client."""
 
-    __slots__ = ("_on_handshake", "_transport", "protocol")
+    __slots__ = ("_is_accepted", "_on_handshake", "_transport", "messages", "protocol")
 
     def __init__(
         self,
@@ -29,18 +29,22 @@ class WebSocket:
         on_handshake: Callable[[Request | Response], None],
     ) -> None:
         self.protocol = protocol
+        self.messages = 0  # in the last read, pings included
+        self._is_accepted = False
         self._transport = transport
         self._on_handshake = on_handshake
 
     def unwrap(self, data: bytes) -> bytes:
         self.protocol.receive_data(data)
-        parts = []
-        for event in self.protocol.events_received():
+        parts, events = [], self.protocol.events_received()
+        self.messages = len(events)
+        for event in events:
             if not isinstance(event, Frame):
                 self._on_handshake(event)
+                self._is_accepted = self.protocol.state is not CONNECTING
             elif event.opcode is Opcode.TEXT:
                 raise ProtocolViolation("frames travel in binary messages, not in text ones")
-            elif event.opcode in (Opcode.BINARY, Opcode.CONT) and self.protocol.state is OPEN:
+            elif event.opcode in (Opcode.BINARY, Opcode.CONT) and self._is_accepted:
                 parts.append(event.data)
         self.flush()
         if self.protocol.handshake_exc is not None:

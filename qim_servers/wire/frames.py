@@ -25,7 +25,7 @@ FRAME_COMPRESS_MIN_BYTES: Final = 1_024
 
 COMPRESSED: Final = 0x01
 MORE: Final = 0x02
-_NEED_ACK = 0x04  # reserved by the specification, and ignored
+_KNOWN_FLAGS = 0x07  # with NEED_ACK, which the specification reserves
 
 CONTROL, LIVE, BULK = STREAMS = range(3)  # the lowest is written first
 _STREAM_OF: Final[dict[int, int]] = {
@@ -39,6 +39,7 @@ _COVERED = struct.Struct(">HBBHHII")  # magic, version, flags, opcode, stream, r
 _HEADER = struct.Struct(_COVERED.format + "I")
 _MAGIC = FRAME_MAGIC.to_bytes(2)
 _SIZE_BYTES = 4
+_CHUNK_MIN_BYTES = 1_024  # unless it is the last: bounds the work for one frame
 
 Frame = tuple[int, int, bytes]  # opcode, request id, payload
 Encoded = tuple[int, list[bytes]]  # stream, chunks with their headers
@@ -94,7 +95,7 @@ class Decoder:
             )
             if magic != FRAME_MAGIC or crc != crc32(data[at : at + _COVERED.size]):
                 raise ProtocolViolation("a frame header has a bad magic number or checksum")
-            if version != PROTOCOL_VERSION or flags > 7 or stream > BULK:
+            if version != PROTOCOL_VERSION or flags > _KNOWN_FLAGS or stream > BULK:
                 raise _unknown(version, flags, stream)
             if length > STREAM_WRITE_CHUNK_BYTES or length + self._held > self.limit:
                 raise self._oversized(length)
@@ -117,8 +118,8 @@ class Decoder:
         opcode, request_id, flags = header
         name = opcode, request_id, flags & COMPRESSED
         begun, whole = self._unfinished.pop(stream, (name, bytearray()))
-        if begun != name or (flags & MORE and not data):
-            raise ProtocolViolation(f"a chunk does not continue stream {stream}'s frame")
+        if begun != name or (flags & MORE and len(data) < _CHUNK_MIN_BYTES):
+            raise ProtocolViolation(f"a chunk is too short, or is not stream {stream}'s next")
         self._held -= len(whole)
         whole += data
         if not flags & MORE:

@@ -32,12 +32,12 @@ SIGNAL: Opcode
 ROOM_NEWS: Opcode
 
 class Hello(_message.Message):
-    __slots__ = ("node_id", "proof")
-    NODE_ID_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("identity", "proof")
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
-    node_id: bytes
+    identity: bytes
     proof: bytes
-    def __init__(self, node_id: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, identity: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class Presence(_message.Message):
     __slots__ = ("changes",)
@@ -102,10 +102,10 @@ class PushBatch(_message.Message):
     def __init__(self, entries: _Optional[_Iterable[_Union[PushBatch.Entry, _Mapping]]] = ...) -> None: ...
 
 class Stir(_message.Message):
-    __slots__ = ("shards",)
-    SHARDS_FIELD_NUMBER: _ClassVar[int]
-    shards: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, shards: _Optional[_Iterable[int]] = ...) -> None: ...
+    __slots__ = ("shard",)
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    shard: int
+    def __init__(self, shard: _Optional[int] = ...) -> None: ...
 
 class Signal(_message.Message):
     __slots__ = ("tenant", "users", "payload")

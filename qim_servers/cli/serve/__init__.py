@@ -1,0 +1,1 @@
+"""`qim serve`, and `qim token` to log in to it."""

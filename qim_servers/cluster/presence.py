@@ -1,0 +1,127 @@
+"""Which devices are on which gateway, and so where news should go.
+
+Presence is never stored. A gateway tells each process its own over their link, and it ends with
+that link, so a dead gateway leaves nothing behind.
+"""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from qim_store._messenger.host import Entry
+from qim_store._model import users as packing
+from qim_store._model.records import GroupDispatch
+
+_FEW_USERS_BYTES = 64 * packing.USER_BYTES
+
+
+class Login(NamedTuple):
+    tenant: int
+    user: int
+    device: str
+    session_epoch: int  # 0: logged out
+
+
+class Gateway(Protocol):
+    """In this process or across a link. None of these waits."""
+
+    identity: bytes
+
+    def push(self, entries: Sequence[Entry]) -> None: ...
+
+    def stir(self, shard: int) -> None:
+        """The shard may have had entries that were not pushed."""
+
+    def signal(self, tenant: int, users: Sequence[int], payload: bytes) -> None: ...
+
+    def room_news(self, tenant: int, room: str, payload: bytes) -> None: ...
+
+
+class Online:
+    """One gateway's devices."""
+
+    def __init__(self) -> None:
+        self._tenants: dict[int, dict[int, dict[str, int]]] = {}
+        self._packed: dict[int, bytes] = {}
+
+    def __iter__(self) -> Iterator[Login]:
+        for tenant, users in self._tenants.items():
+            for user, devices in users.items():
+                for device, epoch in devices.items():
+                    yield Login(tenant, user, device, epoch)
+
+    def change(self, login: Login) -> None:
+        tenant, user, device, epoch = login
+        self._packed.pop(tenant, None)
+        users = self._tenants.setdefault(tenant, {})
+        devices = users.setdefault(user, {})
+        if epoch:
+            devices[device] = epoch
+            return
+        devices.pop(device, None)
+        if not devices:
+            del users[user]
+        if not users:
+            del self._tenants[tenant]
+
+    def devices(self, tenant: int, user: int) -> dict[str, int]:
+        return self._tenants.get(tenant, {}).get(user, {})
+
+    def among(self, tenant: int, recipients: bytes) -> Sequence[int]:
+        if (users := self._tenants.get(tenant)) is None:
+            return ()
+        if len(recipients) <= _FEW_USERS_BYTES:
+            return list(filter(users.__contains__, memoryview(recipients).cast("Q")))
+        return array("Q", packing.intersection(self._pack(tenant), recipients))
+
+    def packed(self) -> list[tuple[int, bytes]]:
+        return [(tenant, self._pack(tenant)) for tenant in self._tenants]
+
+    def _pack(self, tenant: int) -> bytes:
+        if tenant not in self._packed:
+            self._packed[tenant] = packing.normalize(array("Q", self._tenants[tenant]))
+        return self._packed[tenant]
+
+
+class Directory:
+    """The gateways that this process knows. It is the stages' DeliveryListener."""
+
+    def __init__(self) -> None:
+        self._gateways: dict[Gateway, Online] = {}
+
+    def enter(self, gateway: Gateway) -> Online:
+        return self._gateways.setdefault(gateway, Online())
+
+    def leave(self, gateway: Gateway) -> None:
+        self._gateways.pop(gateway, None)
+
+    def devices(self, tenant: int, user: int) -> dict[str, int]:
+        """The user's connected devices anywhere, each with its highest session_epoch."""
+        found: dict[str, int] = {}
+        for online in self._gateways.values():
+            for device, epoch in online.devices(tenant, user).items():
+                found[device] = max(epoch, found.get(device, 0))
+        return found
+
+    def delivered(self, dispatches: Sequence[GroupDispatch]) -> None:
+        for gateway, online in list(self._gateways.items()):
+            entries = [
+                (dispatch.tenant_id, users, dispatch.payload)
+                for dispatch in dispatches
+                if (users := online.among(dispatch.tenant_id, dispatch.recipients))
+            ]
+            if entries:
+                gateway.push(entries)
+
+    def took_over(self, shard: int) -> None:
+        for gateway in list(self._gateways):
+            gateway.stir(shard)
+
+    def signal(self, tenant: int, recipients: bytes, payload: bytes) -> None:
+        for gateway, online in list(self._gateways.items()):
+            if users := online.among(tenant, recipients):
+                gateway.signal(tenant, users, payload)
+
+    def announce(self, tenant: int, room: str, payload: bytes) -> None:
+        for gateway in list(self._gateways):
+            gateway.room_news(tenant, room, payload)

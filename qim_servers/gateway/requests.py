@@ -1,0 +1,118 @@
+"""What is done with each request of a client that has logged in.
+
+Messages and changes to groups go straight to a writer, and are refused over the user's rate. The
+rest are errands: a connection's run one at a time, and over the rate they wait.
+"""
+
+import asyncio
+from collections import deque
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from qim_servers.cluster.presence import Login
+from qim_servers.gateway.audiences import Audiences
+from qim_servers.gateway.connection import Connection, Errand
+from qim_servers.gateway.reads import READS, Reader
+from qim_servers.gateway.writes import Answer, Writes
+from qim_servers.tasks import Tasks, expected
+from qim_servers.wire import payloads
+from qim_servers.wire import qim_pb2 as pb
+from qim_servers.wire.errors import ProtocolViolation
+from qim_servers.writer.calls import DONE, WRITES, Call, refusal
+from qim_store import InvalidArgument, Overloaded, QimError, Unavailable
+from qim_store._model import checks
+from qim_store._model.constants import KIB
+
+UNANSWERED_MAX = 1_024
+_ERRAND_MAX_BYTES = 4 * KIB
+_READS_AT_ONCE = 256  # each may hold a few frames' worth of bodies
+
+_KINDS = {**WRITES, **READS, pb.ROOM_LEAVE: pb.RoomLeave}
+_ERRANDS = {*READS, pb.MARK_READ, pb.ROOM_JOIN, pb.ROOM_LEAVE}
+
+
+class Requests:
+    def __init__(self, reader: Reader, writes: Writes, audiences: Audiences, work: Tasks) -> None:
+        self._reader = reader
+        self._writes = writes
+        self._audiences = audiences
+        self._work = work
+        self._reading = asyncio.Semaphore(_READS_AT_ONCE)
+        self.are_refused = False
+
+    def take(
+        self, connection: Connection, login: Login, opcode: int, request_id: int, payload: bytes
+    ) -> None:
+        answer = partial(connection.answer, request_id)
+        connection.unanswered += 1
+        try:
+            if (kind := _KINDS.get(opcode)) is None:
+                raise InvalidArgument(f"opcode {opcode:#06x} is not a request of this server's")
+            if self.are_refused:
+                raise Unavailable("the server is shutting down; connect again")
+            if connection.unanswered > UNANSWERED_MAX:
+                raise Overloaded(f"{UNANSWERED_MAX:,} requests are unanswered; wait for some")
+            if opcode not in _ERRANDS:
+                connection.allowance.spend_message(monotonic())
+            elif len(payload) > _ERRAND_MAX_BYTES:
+                fix = "Pass names, cursors and tokens back unchanged."
+                raise checks.too_large(kind.__name__, len(payload), _ERRAND_MAX_BYTES, "bytes", fix)
+            request: Any = payloads.parse(kind, payload)
+            call = Call(login.tenant, login.user, opcode, request, len(payload))
+            if opcode in _ERRANDS:
+                self._queue(connection, partial(self._run, connection, login, call, answer))
+                return
+            if opcode == pb.ROOM_SEND:
+                self._audiences.check_joined(connection, request.room)
+            self._writes.submit(call, answer)
+        except ProtocolViolation:
+            raise
+        except QimError as error:
+            answer(*refusal(error))
+
+    def _queue(self, connection: Connection, errand: Errand) -> None:
+        if connection.errands is None:
+            connection.errands = deque()
+            self._work.spawn(self._run_errands(connection, connection.errands))
+        connection.errands.append(errand)
+
+    async def _run_errands(self, connection: Connection, errands: deque[Errand]) -> None:
+        while errands and connection.is_open:
+            await connection.drained()  # a client that asks for pages must first read the last
+            if wait_s := connection.allowance.light.take(monotonic()):
+                await asyncio.sleep(wait_s)
+            elif connection.is_open:
+                await errands.popleft()()
+                if errands:
+                    await asyncio.sleep(0)  # a cached read never waits
+        connection.errands = None
+
+    async def _run(self, connection: Connection, login: Login, call: Call, answer: Answer) -> None:
+        try:
+            if call.opcode in READS:
+                async with self._reading:
+                    answer(*await self._reader.read(login, call.opcode, call.request))
+            elif call.opcode == pb.ROOM_JOIN:
+                await self._join(connection, call, answer)
+            elif call.opcode == pb.ROOM_LEAVE:
+                self._audiences.leave(connection, call.tenant, call.request.room)
+                answer(*DONE)
+            else:
+                self._writes.submit(call, answer)
+        except Exception as error:
+            answer(*refusal(expected(error)))
+
+    async def _join(self, connection: Connection, call: Call, answer: Answer) -> None:
+        place = connection, call.tenant, call.request.room
+        is_new, has_joined = self._audiences.begin_join(*place), False
+        try:
+            replies: asyncio.Queue[tuple[int, bytes]] = asyncio.Queue(1)
+            self._writes.submit(call, lambda *reply: replies.put_nowait(reply))
+            opcode, payload = await replies.get()
+            has_joined = opcode != pb.ERROR
+            answer(opcode, payload)
+        finally:
+            if is_new and not has_joined:
+                self._audiences.leave(*place)
+            self._audiences.end_join(*place)

@@ -1,0 +1,1 @@
+"""The writer role: every request that changes something."""

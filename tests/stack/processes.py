@@ -1,0 +1,84 @@
+"""`qim serve` as a child process on loopback."""
+
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+
+from qim_servers import tokens
+
+SECRET = "a secret that only the tests know"
+
+
+def token(user, secret=SECRET, **options):
+    return tokens.mint(secret, user, **options)
+
+
+class Serve:
+    """Starting it again keeps the port. `secret=None` is development mode."""
+
+    def __init__(self, store, *arguments, secret=SECRET, **variables):
+        self._arguments = ["--store", store, "--json", *map(str, arguments)]
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("QIM_")}
+        self._variables = inherited | {name: str(value) for name, value in variables.items()}
+        if secret is not None:
+            self._variables["QIM_JWT_SECRET"] = secret
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self.process = None
+        self.port = 0
+
+    def launch(self):
+        command = [sys.executable, "-m", "qim_servers", "serve", "--port", str(self.port)]
+        self.process = subprocess.Popen(
+            command + self._arguments,
+            env=self._variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+        )
+        return self
+
+    def wait_until_ready(self):
+        """Sets `url`, `websocket` and `web`, which are None without the gateway role."""
+        with self.process.stdout as out:
+            line = out.readline() if select.select([out], [], [], 90)[0] else b""
+        assert line, f"the server did not start:\n{self.log()}"
+        ready = json.loads(line)
+        self.url, self.websocket, self.web = ready["url"], ready["websocket"], ready["web"]
+        self.port = int(self.url.rpartition(":")[2]) if self.url else 0
+        return self
+
+    def start(self):
+        return self.launch().wait_until_ready()
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        return self.process.wait(60)
+
+    def kill(self):
+        self.stop(signal.SIGKILL)
+
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def close(self):
+        """Fails if the server met a bug."""
+        if self.process is not None:
+            self.kill()
+            self.process.stdout.close()
+        with self._log:
+            assert "Traceback" not in self.log(), self.log()
+
+    def __enter__(self):
+        try:
+            return self.start()
+        except BaseException:
+            self.close()
+            raise
+
+    def __exit__(self, *_):
+        self.close()

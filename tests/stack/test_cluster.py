@@ -1,0 +1,87 @@
+"""Processes that die, stall and join, over one Redis."""
+
+import asyncio
+import secrets
+import signal
+from contextlib import ExitStack
+
+import pytest
+
+import qim_store
+from qim_servers.wire import internal_pb2 as internal
+from qim_servers.wire import qim_pb2 as pb
+from qim_store import OutcomeUnknown, PermissionDenied, Unavailable
+from tests.redis_lua.servers import free_port
+from tests.services.shared import redis_url
+from tests.stack.processes import Serve
+from tests.stack.raw import connected, eventually, logged_in, texts
+
+AB = "d_1_2"
+STAGES = "fanout", "mailbox", "session"
+
+
+@pytest.fixture
+def url():
+    return redis_url(f"qim_{secrets.token_hex(8)}")
+
+
+@pytest.fixture
+def start(url):
+    with ExitStack() as cleanup:
+
+        def start(*roles, flags=()):
+            flags = [*flags, *(f"--role={role}" for role in roles), "--shards", 4]
+            return cleanup.enter_context(Serve(url, *flags, QIM_PER_USER_MSG_RATE_BURST=1_000))
+
+        yield start
+
+
+async def say_to_many(device, text):
+    """Enough conversations for some to be each writer's."""
+    return await asyncio.gather(*(device.say(f"d_1_{peer}", text) for peer in range(2, 32)))
+
+
+async def test_writes_fall_back_past_a_stalled_writer_and_a_dead_one(start):
+    first, second, gateway = start("writer"), start("writer"), start("gateway", *STAGES)
+    async with logged_in(gateway.url, 1) as a:
+        first.process.send_signal(signal.SIGSTOP)
+        await say_to_many(a, "stalled")
+        first.process.send_signal(signal.SIGCONT)  # and it does the writes that it had been sent
+        second.kill()
+        await eventually(lambda: a.say("d_1_1", "back", "k"), Unavailable, OutcomeUnknown)
+        await say_to_many(a, "dead")
+        assert texts(await a.pull(61)) == ["stalled"] * 30 + ["back"] + ["dead"] * 30
+        assert first.stop() == 0
+        with pytest.raises(Unavailable, match="no writer"):
+            await eventually(lambda: a.say(AB, "nobody"), OutcomeUnknown)
+
+
+async def test_a_new_mailbox_process_pushes_to_those_already_connected(start, url):
+    gateway = start("gateway", "writer", "fanout", "session")
+    async with logged_in(gateway.url, 1) as a, logged_in(gateway.url, 2) as b:
+        await a.say(AB, "waiting")
+        pulled = asyncio.ensure_future(b.pull(1))
+        await asyncio.to_thread(start, "mailbox")
+        assert texts(await pulled) == ["waiting"]
+        # An application's own handle must not take shards, since it would not push for them.
+        async with qim_store.open(url) as im:
+            await asyncio.sleep(1.5)  # past its first sharing out
+            for user in range(3, 19):
+                async with logged_in(gateway.url, user) as other:
+                    await im.send(None, qim_store.direct(user, user), "notice")
+                    assert texts(await other.pushed()) == ["notice"]
+
+
+async def test_whole_servers_share_a_store_and_only_they_may_link(start):
+    port = free_port()
+    one = start(flags=["--rpc-port", port])
+    async with logged_in(one.url, 1) as old, logged_in(one.url, 2) as b:
+        two = await asyncio.to_thread(start)
+        async with logged_in(two.url, 1) as new:
+            await old.notice(pb.Kicked)
+            await new.say(AB, "across")
+            assert texts(await b.pull(1)) == ["across"]
+    for opcode in internal.HELLO, internal.CALLS:
+        async with connected(f"qim://127.0.0.1:{port}") as stranger:
+            stranger.caller.send(opcode, 1, b"")
+            assert type(await stranger.ended()) is PermissionDenied
