@@ -16,7 +16,7 @@ FUZZ_NEEDS := $(patsubst %,build/fuzz/%/fuzzer,$(filter kernels runs operations,
 	$(if $(filter python,$(TARGET)),.venv/atheris)
 
 .PHONY: services services-stop scale-out proto
-.PHONY: build demo test lint test-install torture chaos scale sanitize fuzz need-clang need-redis clean
+.PHONY: build demo test lint test-install torture chaos scale sanitize fuzz need-clang need-redis need-chromium clean
 .SECONDARY: $(FUZZED) $(patsubst fuzz/%.c,build/fuzz/harness/%.o,$(wildcard fuzz/*.c))
 
 build: $(CORE)
@@ -33,7 +33,7 @@ $(CORE): .venv/installed $(wildcard native/*.c native/*.h) native/ffi_build.py
 demo: build
 	$(BIN)/qim demo
 
-test: build need-redis $(if $(and $(QIM_TEST_REDIS_URL),$(QIM_TEST_SCYLLA_URL),$(QIM_TEST_KAFKA_URL)),,services)
+test: build need-redis need-chromium $(if $(and $(QIM_TEST_REDIS_URL),$(QIM_TEST_SCYLLA_URL),$(QIM_TEST_KAFKA_URL)),,services)
 	$(BIN)/pytest -q -n 2
 
 # SERVICES=--tuned starts them for benchmarks.
@@ -83,6 +83,11 @@ fuzz: build $(FUZZ_NEEDS)
 
 need-redis: .venv/installed
 	@command -v redis-server >/dev/null || tests/install-redis.sh
+
+need-chromium:
+	@test -n "$(QIM_TEST_CHROMIUM)" || command -v chromium >/dev/null || \
+		command -v chromium-browser >/dev/null || command -v google-chrome >/dev/null || \
+		tests/install-chromium.sh
 
 need-clang:
 	@test -f "$$($(CLANG) -print-file-name=libclang_rt.fuzzer-$$(uname -m).a)" || { \
