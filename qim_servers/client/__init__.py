@@ -1,0 +1,44 @@
+"""The client SDK: one device's connection to `qim serve`, and its local store.
+
+Start with `connect`. Messages, events and most errors are those of `qim_store`.
+"""
+
+from qim_servers.client._client import Client
+from qim_servers.client._opening import connect
+from qim_servers.client._results import (
+    ConnectionState,
+    Kicked,
+    PendingSend,
+    RoomMessage,
+    SendFailed,
+    StateChanged,
+    StoreReset,
+    Typing,
+    Update,
+    UpdatesDropped,
+)
+from qim_servers.wire.errors import (
+    DeviceLimitExceeded,
+    ProtocolViolation,
+    RateLimited,
+    TokenExpired,
+)
+
+__all__ = [
+    "Client",
+    "ConnectionState",
+    "DeviceLimitExceeded",
+    "Kicked",
+    "PendingSend",
+    "ProtocolViolation",
+    "RateLimited",
+    "RoomMessage",
+    "SendFailed",
+    "StateChanged",
+    "StoreReset",
+    "TokenExpired",
+    "Typing",
+    "Update",
+    "UpdatesDropped",
+    "connect",
+]

@@ -1,0 +1,191 @@
+"""The client's public methods."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+from typing import Literal, Unpack
+from uuid import UUID
+
+from qim_servers.client import _outbox, _queries, _requests
+from qim_servers.client._parts import Parts
+from qim_servers.client._requests import SendOptions
+from qim_servers.client._results import ConnectionState, PendingSend, RoomMessage, Update
+from qim_servers.client._store import now_ms
+from qim_servers.wire import payloads
+from qim_servers.wire import qim_pb2 as pb
+from qim_store import (
+    ConversationId,
+    ConversationItem,
+    HistoryPage,
+    MemberPage,
+    Message,
+    OutcomeUnknown,
+    SendAck,
+    Unavailable,
+    Unread,
+)
+from qim_store._model import checks
+
+
+class Client:
+    """One device of one user, made by `connect`. It belongs to the loop that opened it."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._store, self._call = parts.store, parts.connection.call
+
+    @property
+    def user(self) -> int:
+        return self._store.user
+
+    @property
+    def state(self) -> ConnectionState:
+        return self._parts.connection.state
+
+    def updates(self) -> AsyncIterator[Update]:
+        """Each event once it is saved, in the mailbox's order, and the client's own notices.
+
+        There is one queue, which all iterators share. It ends when the client stops or closes.
+        """
+        return self._parts.updates
+
+    async def sync(self) -> None:
+        """Waits until a pull that began after this call has reached the end and is saved."""
+        await self._parts.puller.sync()
+
+    async def close(self) -> None:
+        """Does not wait for pending sends. In a directory, they stay for the next client."""
+        await self._parts.close()
+
+    async def send(
+        self, conversation: str, body: str | bytes, **options: Unpack[SendOptions]
+    ) -> SendAck:
+        """`queue`, then wait for the ack through any outage. Cancelling leaves it pending."""
+        return await self._parts.sender.send(_requests.send(self.user, conversation, body, options))
+
+    async def queue(
+        self, conversation: str, body: str | bytes, **options: Unpack[SendOptions]
+    ) -> str:
+        """Saves a send as pending, and returns its `client_message_id`."""
+        request = _requests.send(self.user, conversation, body, options)
+        await self._parts.sender.queue(request)
+        return request.client_message_id
+
+    async def pending(self) -> list[PendingSend]:
+        """The sends that are waiting or have failed, in order."""
+        return await self._store.run(_outbox.listing)
+
+    async def resend(self, client_message_id: str | UUID) -> None:
+        """Queues a failed send again, behind the others."""
+        await self._parts.sender.resend(_requests.key(client_message_id))
+
+    async def discard(self, client_message_id: str | UUID) -> None:
+        """Forgets a send that has failed, or that was queued offline and has not been tried."""
+        await self._parts.sender.discard(_requests.key(client_message_id))
+
+    async def edit(
+        self, conversation: str, seq: int, body: str | bytes, *, if_revision: int | None = None
+    ) -> Message:
+        request = _requests.edit(self._name(conversation), seq, body, if_revision)
+        edited = await self._call(pb.EDIT_MESSAGE, request, pb.Message, repeatable=False)
+        await self._store.save(lambda cache: cache.message(edited, while_member=False))
+        return payloads.unpack_message(edited)
+
+    async def recall(self, conversation: str, seq: int) -> None:
+        name, seq = self._name(conversation), checks.sequence("seq", seq)
+        request = pb.RecallMessage(conversation_id=name, conversation_seq=seq)
+        await self._call(pb.RECALL_MESSAGE, request, pb.Done)
+        await self._store.save(lambda cache: cache.recalled(name, seq))
+
+    async def mark_read(self, conversation: str, seq: int) -> None:
+        """Saves the mark, and tells the server now if online, or else later."""
+        name, seq = self._name(conversation), checks.sequence("seq", seq)
+        await self._parts.marks.mark(pb.MarkRead(conversation_id=name, read_seq=seq))
+
+    async def messages(
+        self,
+        conversation: str,
+        *,
+        before: int | None = None,
+        after: int | None = None,
+        limit: int = 50,
+    ) -> HistoryPage:
+        """A page of what the local store holds."""
+        request = _requests.history(self._name(conversation), before, after, limit)
+        return await self._store.run(lambda db: _queries.messages(db, request, now_ms()))
+
+    async def history(
+        self,
+        conversation: str,
+        *,
+        before: int | None = None,
+        after: int | None = None,
+        limit: int = 50,
+    ) -> HistoryPage:
+        """A page from the server, which the local store then holds too."""
+        request = _requests.history(self._name(conversation), before, after, limit)
+        page = await self._call(pb.PULL_HISTORY, request, pb.HistoryBatch)
+        await self._store.save(lambda cache: cache.history(request.conversation_id, page))
+        messages = [payloads.unpack_message(message) for message in page.messages]
+        return HistoryPage(messages, page.next if page.HasField("next") else None)
+
+    async def conversations(self, *, limit: int = 1_000, offset: int = 0) -> list[ConversationItem]:
+        """From the local store, newest activity first."""
+        page = checks.page_limit("limit", limit), checks.sequence("offset", offset)
+        return await self._store.run(
+            lambda db: _queries.conversations(db, self.user, *page, now_ms())
+        )
+
+    async def unread(self, conversation: str) -> Unread:
+        """From the local store, by the server's definition."""
+        name = self._name(conversation)
+        return await self._store.run(lambda db: _queries.unread(db, self.user, name, now_ms()))
+
+    async def create_group(
+        self,
+        members: Iterable[int],
+        *,
+        history: Literal["joined", "shared"] = "joined",
+        client_group_id: str | UUID | None = None,
+    ) -> ConversationId:
+        """The user joins and owns it. Repeating a `client_group_id` gives the same group."""
+        request = _requests.create_group(members, history, client_group_id)
+        created = await self._call(pb.CREATE_GROUP, request, pb.GroupCreated)
+        return ConversationId(created.conversation_id)
+
+    async def add_members(self, conversation: str, users: Iterable[int]) -> None:
+        name, listed = self._name(conversation), _requests.users("users", users)
+        await self._call(pb.ADD_MEMBERS, pb.AddMembers(conversation_id=name, users=listed), pb.Done)
+
+    async def remove_members(self, conversation: str, users: Iterable[int]) -> None:
+        name, listed = self._name(conversation), _requests.users("users", users)
+        request = pb.RemoveMembers(conversation_id=name, users=listed)
+        await self._call(pb.REMOVE_MEMBERS, request, pb.Done)
+
+    async def members(
+        self, conversation: str, *, limit: int = 1_000, page_token: str | None = None
+    ) -> MemberPage:
+        request = _requests.members(self._name(conversation), limit, page_token)
+        page = await self._call(pb.PULL_MEMBERS, request, pb.MembersBatch)
+        return MemberPage(list(payloads.unpack_ids("users", page.users)), page.next or None)
+
+    async def typing(self, conversation: str) -> None:
+        """Dropped if it can't go at once, since it would be stale later."""
+        request = pb.Typing(conversation_id=self._name(conversation))
+        self._parts.connection.check()
+        if (link := self._parts.connection.link) is not None:
+            with suppress(Unavailable, OutcomeUnknown):
+                await link.ask(pb.TYPING, request, pb.Done)
+
+    async def join_room(self, room: str) -> None:
+        """The messages that the room has kept, and then its new ones, come as updates."""
+        await self._parts.rooms.join(_requests.label("room", room))
+
+    async def leave_room(self, room: str) -> None:
+        await self._parts.rooms.leave(_requests.label("room", room))
+
+    async def send_room(self, room: str, body: str | bytes) -> RoomMessage:
+        """Never repeated after `OutcomeUnknown`, since a room does not deduplicate."""
+        return await self._parts.rooms.send(_requests.room_send(room, body))
+
+    def _name(self, conversation: object) -> str:
+        return _requests.conversation(self.user, conversation)

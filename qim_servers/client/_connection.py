@@ -1,0 +1,168 @@
+"""Keeps a link to the server for as long as that can work, and owns the client's tasks."""
+
+import asyncio
+import copy
+import logging
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from google.protobuf.message import Message as Payload
+
+from qim_servers.client import _rules
+from qim_servers.client._link import Link
+from qim_servers.client._login import Login
+from qim_servers.client._results import ConnectionState, Kicked, StateChanged
+from qim_servers.client._updates import Updates
+from qim_servers.wire import qim_pb2 as pb
+from qim_servers.wire.payloads import P, parse
+from qim_store import OutcomeUnknown, PermissionDenied, QimError, StoreClosed, Unavailable
+
+log = logging.getLogger("qim_servers.client")
+
+CALL_PATIENCE_S = 10
+_STEADY_S = 1  # a link that ends sooner does not reset the backoff
+_KICK_REASONS = {number: name.lower() for name, number in pb.Kicked.Reason.items() if number}
+
+
+class Connection:
+    """Its listeners are set before `start`."""
+
+    on_notice: Callable[[int, bytes], None]
+    on_beat: Callable[[], None]  # at each login and heartbeat
+    on_stop: Callable[[QimError], None]
+
+    def __init__(self, login: Login, updates: Updates) -> None:
+        self.state = ConnectionState.OFFLINE
+        self.link: Link | None = None
+        self.attempted = asyncio.Event()
+        self._login, self._updates = login, updates
+        self._stopped_by: QimError | None = None
+        self._changed = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(self) -> None:
+        self.spawn(self._stay_connected())
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """The task is cancelled when the client stops, and stops the client if it fails."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        if self._stopped_by is not None:
+            task.cancel()
+        return task
+
+    def check(self) -> None:
+        if self._stopped_by is not None:
+            raise copy.copy(self._stopped_by) from self._stopped_by.__cause__
+
+    async def wait(self, *, caught_up: bool) -> Link:
+        while True:
+            self.check()
+            ready = self.state is ConnectionState.ONLINE or not caught_up
+            if ready and self.link is not None and self.link.caller.is_open:
+                return self.link
+            await self._changed.wait()
+
+    async def call(
+        self, opcode: int, request: Payload, reply: type[P], *, repeatable: bool = True
+    ) -> P:
+        """Waits for a link and retries, for a while. Unless `repeatable`, it acts at most once."""
+        deadline, backoff = time.monotonic() + CALL_PATIENCE_S, _rules.Backoff()
+        failure: QimError = Unavailable("the server can't be reached; try again later")
+        while True:
+            try:
+                async with asyncio.timeout(deadline - time.monotonic()):
+                    link = await self.wait(caught_up=False)
+            except TimeoutError:
+                raise failure from None
+            try:
+                return await link.ask(opcode, request, reply)
+            except QimError as error:
+                in_doubt = isinstance(error, OutcomeUnknown)
+                if not _rules.is_passing(error) or (in_doubt and not repeatable):
+                    raise
+                if not isinstance(failure, OutcomeUnknown):  # a doubt outlasts later refusals
+                    failure = error
+                pause_s = backoff.pause_s(error)
+            if time.monotonic() + pause_s >= deadline:
+                raise failure
+            await asyncio.sleep(pause_s)
+
+    def set_caught_up(self, link: Link, caught_up: bool) -> None:
+        if link is self.link:
+            self._enter(ConnectionState.ONLINE if caught_up else ConnectionState.SYNCING)
+
+    def stop(self, error: QimError, state: ConnectionState = ConnectionState.STOPPED) -> None:
+        if self._stopped_by is not None and state is ConnectionState.STOPPED:
+            return
+        self._stopped_by, self.link = error, None
+        for task in self._tasks:
+            task.cancel()
+        self._enter(state, error if state is ConnectionState.STOPPED else None)
+        self.attempted.set()
+        self.on_stop(error)
+
+    async def close(self) -> None:
+        self.stop(StoreClosed("the client was closed"), ConnectionState.CLOSED)
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def _stay_connected(self) -> None:
+        backoff = _rules.Backoff()
+        while True:
+            link = Link(self._notice)
+            try:
+                await self._login.log_in(link)
+                began = time.monotonic()
+                await self._serve(link)
+                if time.monotonic() - began >= _STEADY_S:
+                    backoff.reset()
+                cause = link.caller.cause or Unavailable("the connection has ended")
+            except QimError as error:
+                if self._login.is_final(error, is_first=not self.attempted.is_set()):
+                    return self.stop(error)
+                cause = error
+            finally:
+                self.link = None
+                if link.caller.is_open:
+                    link.caller.abort()
+            log.info("offline: %s", cause)
+            self._enter(ConnectionState.OFFLINE, cause)
+            self.attempted.set()
+            await asyncio.sleep(backoff.pause_s(cause))
+
+    async def _serve(self, link: Link) -> None:
+        self.link = link
+        self._enter(ConnectionState.SYNCING)
+        self.attempted.set()
+        self.on_beat()
+        heartbeat = self.spawn(link.keep_alive(self.on_beat))
+        await link.caller.ended.wait()
+        heartbeat.cancel()
+
+    def _notice(self, opcode: int, payload: bytes) -> None:
+        if self._stopped_by is not None:
+            return
+        if opcode == pb.KICKED:
+            reason = _KICK_REASONS.get(parse(pb.Kicked, payload).reason, "unknown")
+            self._updates.put(Kicked(reason))
+            self.stop(PermissionDenied(f"this login was kicked ({reason}); connect again"))
+        else:
+            self.on_notice(opcode, payload)
+
+    def _enter(self, state: ConnectionState, error: QimError | None = None) -> None:
+        if state is not self.state:
+            self.state = state
+            self._updates.put(StateChanged(state, error))
+            changed, self._changed = self._changed, asyncio.Event()
+            changed.set()
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (cause := task.exception()) is not None:
+            log.error("the client has stopped", exc_info=cause)
+            error = QimError(f"the client has stopped: {cause!r}")
+            error.__cause__ = cause
+            self.stop(cause if isinstance(cause, QimError) else error)

@@ -1,0 +1,171 @@
+"""Keeps the local store in step with the mailbox, with one pull in flight.
+
+Only a pulled batch moves the cursor or yields events, so they come once and in order whatever
+happens to pushes. A store without a cursor is rebuilt from scratch, so a crash at any step of a
+rebuild only repeats it.
+"""
+
+import asyncio
+import copy
+from functools import partial
+
+from qim_servers.client import _queries, _rules
+from qim_servers.client._cache import Cache
+from qim_servers.client._connection import Connection, log
+from qim_servers.client._link import Link
+from qim_servers.client._results import ConnectionState, StoreReset
+from qim_servers.client._store import Store
+from qim_servers.client._updates import Updates
+from qim_servers.wire import qim_pb2 as pb
+from qim_store import (
+    CursorExpired,
+    CursorInvalid,
+    CursorRebased,
+    NotFound,
+    PermissionDenied,
+    QimError,
+)
+
+_PULL_LIMIT = 500
+_SESSIONS_LIMIT = 200
+_PUSHES_MAX = 1_000  # waiting to be saved; the rest come by the pull alone
+_BACKFILL_LIMITS = (50, 200, *[500] * 8)  # together, twice what an unread count looks at
+
+
+class Puller:
+    def __init__(self, connection: Connection, store: Store, updates: Updates) -> None:
+        self._connection, self._store, self._updates = connection, store, updates
+        self._wanted = asyncio.Event()
+        self._pushes: list[pb.Event] = []
+        self._waiting: set[asyncio.Future[QimError | None]] = set()
+        self._cursor: str | None = None
+        self._may_backfill = True
+        self._owes_reset = False
+
+    def wake(self) -> None:
+        self._wanted.set()
+
+    def pushed(self, events: list[pb.Event]) -> None:
+        # While catching up, the store may be of a past that the server no longer has.
+        if self._connection.state is ConnectionState.ONLINE:
+            self._pushes += events[: _PUSHES_MAX - len(self._pushes)]
+        self.wake()
+
+    async def sync(self) -> None:
+        self._connection.check()
+        done = asyncio.get_running_loop().create_future()
+        self._waiting.add(done)
+        self.wake()
+        try:
+            if (error := await done) is not None:
+                raise copy.copy(error)
+        finally:
+            self._waiting.discard(done)
+
+    def stop(self, error: QimError) -> None:
+        _answer(self._waiting, error)
+
+    async def run(self) -> None:
+        backoff = _rules.Backoff()
+        while True:
+            await self._wanted.wait()
+            link = await self._connection.wait(caught_up=False)
+            self._wanted.clear()
+            asked_before = set(self._waiting)
+            caught_up, cause = False, None
+            try:
+                caught_up = await self._catch_up(link)
+            except QimError as error:
+                cause = error
+                if not _rules.is_passing(error):
+                    log.warning("the mailbox can't be pulled: %s", error)
+                    _answer(asked_before, error)
+            if caught_up:
+                backoff.reset()
+                self._connection.set_caught_up(link, True)
+                _answer(asked_before, None)
+            else:
+                self._pushes.clear()
+                self.wake()
+                await link.pause(backoff.pause_s(cause))
+
+    async def _catch_up(self, link: Link) -> bool:
+        """False if the store had to be reset."""
+        try:
+            if self._cursor is None:
+                await self._find_cursor(link)
+            await self._backfill(link)
+            if self._owes_reset:
+                self._owes_reset = False
+                self._updates.put(StoreReset())
+            while await self._pull(link):
+                pass
+            await self._backfill(link)
+        except (CursorExpired, CursorInvalid) as error:
+            log.info("rebuilding the local store: %s", error)
+            self._connection.set_caught_up(link, False)
+            self._cursor = None
+            await self._store.save(partial(Cache.reset, rebased=isinstance(error, CursorRebased)))
+            return False
+        return True
+
+    async def _pull(self, link: Link) -> bool:
+        if self._pushes:
+            pushes, self._pushes = self._pushes, []
+            await self._store.save(lambda cache: cache.pushes(pushes))
+        request = pb.PullMailbox(cursor=self._cursor, limit=_PULL_LIMIT)
+        batch = await link.ask(pb.PULL_MAILBOX, request, pb.MailboxBatch)
+        await self._save(batch)
+        return batch.has_more
+
+    async def _save(self, batch: pb.MailboxBatch) -> None:
+        await self._store.save(lambda cache: cache.batch(batch))
+        self._cursor = batch.cursor
+        if any(event.kind in (pb.Event.MEMBERSHIP, pb.Event.RECALL) for event in batch.events):
+            self._may_backfill = True
+
+    async def _find_cursor(self, link: Link) -> None:
+        self._cursor, rebuilding = await self._store.run(_queries.position)
+        if self._cursor is not None:
+            return
+        first = None
+        if not rebuilding:
+            # Asked for before the list: the oldest kept position may move on meanwhile.
+            request = pb.PullMailbox(limit=_PULL_LIMIT)
+            first = await link.ask(pb.PULL_MAILBOX, request, pb.MailboxBatch)
+        await self._store.save(Cache.clear)  # what an earlier attempt saved may be stale
+        page = await self._list(link, "")
+        cursor = page.cursor
+        while page.next:
+            page = await self._list(link, page.next)
+        self._may_backfill, self._owes_reset = True, rebuilding
+        await self._save(pb.MailboxBatch(cursor=cursor) if first is None else first)
+
+    async def _list(self, link: Link, page_token: str) -> pb.SessionListBatch:
+        request = pb.PullSessionList(page_token=page_token, limit=_SESSIONS_LIMIT)
+        page = await link.ask_patiently(pb.PULL_SESSION_LIST, request, pb.SessionListBatch)
+        await self._store.save(lambda cache: cache.sessions(page.sessions))
+        return page
+
+    async def _backfill(self, link: Link) -> None:
+        """Fetches the unread messages that the mailbox won't bring."""
+        while self._may_backfill and (name := await self._store.run(_queries.next_backfill)):
+            before = None
+            for number, limit in enumerate(_BACKFILL_LIMITS, 1):
+                request = pb.PullHistory(conversation_id=name, before=before, limit=limit)
+                try:
+                    page = await link.ask_patiently(pb.PULL_HISTORY, request, pb.HistoryBatch)
+                except (NotFound, PermissionDenied):
+                    page = pb.HistoryBatch()
+                is_last = number == len(_BACKFILL_LIMITS)
+                write = partial(Cache.backfill, conversation=name, page=page, is_last=is_last)
+                if not (await self._store.save(write)).wants_older:
+                    break
+                before = page.next
+        self._may_backfill = False
+
+
+def _answer(waiting: set[asyncio.Future[QimError | None]], error: QimError | None) -> None:
+    for done in waiting:
+        if not done.done():
+            done.set_result(error)

@@ -1,0 +1,124 @@
+"""Reads of the local store. An expired message is hidden here before it is purged."""
+
+from contextlib import closing
+from sqlite3 import Connection
+
+from qim_servers.client import _rules
+from qim_servers.wire import payloads
+from qim_servers.wire import qim_pb2 as pb
+from qim_store import ConversationId, ConversationItem, ConversationKind, HistoryPage, Unread
+from qim_store._model import ids
+from qim_store._model.constants import (
+    CONVERSATION_SEQ_LIMIT,
+    PAGE_MAX_BODY_BYTES,
+    UNREAD_SCAN_BUDGET,
+)
+
+_LIVE = "message IS NOT NULL AND (expires_ms IS NULL OR expires_ms > ?)"
+
+
+def position(db: Connection) -> tuple[str | None, bool]:
+    """The cursor, and whether a rebuild is under way."""
+    cursor, rebuilding = db.execute("SELECT cursor, rebuilding FROM local_cursor").fetchone()
+    return cursor, bool(rebuilding)
+
+
+def next_backfill(db: Connection) -> str | None:
+    row = db.execute(
+        "SELECT conversation FROM local_conversation WHERE wants_backfill "
+        "ORDER BY activity DESC LIMIT 1"
+    ).fetchone()
+    return None if row is None else str(row[0])
+
+
+def read_seq(db: Connection, conversation: str) -> int:
+    select = "SELECT read_seq FROM local_read WHERE conversation = ?"
+    row = db.execute(select, (conversation,)).fetchone()
+    return 0 if row is None else int(row[0])
+
+
+def held(
+    db: Connection,
+    conversation: str,
+    after: int,
+    before: int,
+    limit: int,
+    now_ms: int,
+    *,
+    newest_first: bool = True,
+) -> list[pb.Message]:
+    """Ends early once it has a page's bytes."""
+    rows = db.execute(
+        f"SELECT message FROM local_message WHERE conversation = ? AND seq > ? AND seq < ? "
+        f"AND {_LIVE} ORDER BY seq {'DESC' if newest_first else 'ASC'} LIMIT ?",
+        (conversation, after, before, now_ms, limit),
+    )
+    found, size = [], 0
+    with closing(rows):
+        for (packed,) in rows:
+            found.append(pb.Message.FromString(packed))
+            if (size := size + len(packed)) > PAGE_MAX_BODY_BYTES:
+                break
+    return found
+
+
+def messages(db: Connection, request: pb.PullHistory, now_ms: int) -> HistoryPage:
+    conversation, after = request.conversation_id, request.after
+    before = request.before if request.HasField("before") else CONVERSATION_SEQ_LIMIT
+    back = not request.HasField("after")
+    found = held(db, conversation, after, before, request.limit, now_ms, newest_first=back)
+    if not found:
+        return HistoryPage([], None)
+    last = found[-1].conversation_seq
+    rest = (after, last) if back else (last, before)
+    has_more = bool(held(db, conversation, *rest, 1, now_ms))
+    page = [payloads.unpack_message(message) for message in found]
+    return HistoryPage(page[::-1] if back else page, last if has_more else None)
+
+
+def count(db: Connection, user: int, conversation: str, after: int, now_ms: int) -> Unread:
+    rows = db.execute(
+        "SELECT sender, counts_as_unread, recalled, mentioned FROM local_message "
+        f"WHERE conversation = ? AND seq > ? AND while_member AND {_LIVE} "
+        "ORDER BY seq DESC LIMIT ?",
+        (conversation, after, now_ms, UNREAD_SCAN_BUDGET + 1),
+    )
+    with closing(rows):
+        return _rules.count_unread(user, rows)
+
+
+def unread(db: Connection, user: int, conversation: str, now_ms: int) -> Unread:
+    is_member, gap_seq = db.execute(
+        "SELECT is_member, gap_seq FROM local_conversation WHERE conversation = ?", (conversation,)
+    ).fetchone() or (False, 0)
+    if is_member == 0:
+        return Unread(0, True, 0)
+    after = read_seq(db, conversation)
+    counted = count(db, user, conversation, after, now_ms)
+    return Unread(counted.count, counted.exact and gap_seq <= after, counted.mentions)
+
+
+def conversations(
+    db: Connection, user: int, limit: int, offset: int, now_ms: int
+) -> list[ConversationItem]:
+    rows = db.execute(
+        "SELECT conversation FROM local_conversation "
+        "ORDER BY activity DESC, rowid LIMIT ? OFFSET ?",
+        (limit, offset),
+    )
+    return [_item(db, user, conversation, now_ms) for (conversation,) in rows.fetchall()]
+
+
+def _item(db: Connection, user: int, conversation: str, now_ms: int) -> ConversationItem:
+    key = ids.conversation_key(0, conversation)
+    is_group, pair = ids.is_group(key), ids.participants(key)
+    last = held(db, conversation, 0, CONVERSATION_SEQ_LIMIT, 1, now_ms)
+    return ConversationItem(
+        conversation_id=ConversationId(conversation),
+        kind=ConversationKind.GROUP if is_group else ConversationKind.DIRECT,
+        peer=None if is_group else pair[-1] if pair[0] == user else pair[0],
+        group_id=ids.group_id_of(key) if is_group else None,
+        last_message=payloads.unpack_message(last[0]) if last else None,
+        unread=unread(db, user, conversation, now_ms),
+        read_seq=read_seq(db, conversation),
+    )

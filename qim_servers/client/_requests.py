@@ -1,0 +1,105 @@
+"""Arguments as requests, checked by the library's own rules before anything is queued."""
+
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Any, TypedDict
+from uuid import UUID, uuid4
+
+from qim_servers.wire import payloads
+from qim_servers.wire import qim_pb2 as pb
+from qim_store import InvalidArgument, Outgoing
+from qim_store._model import checks, commands, ids, visibility
+from qim_store._model.constants import GROUP_MAX_MEMBERS
+
+_REVISION_MAX = (1 << 32) - 1
+
+
+class SendOptions(TypedDict, total=False):
+    client_message_id: str | UUID | None
+    type: str
+    mentions: Iterable[int]
+    reply_to: int | None
+    metadata: Mapping[str, Any] | None
+    counts_as_unread: bool
+    retention: timedelta | None
+
+
+def conversation(user: int, value: object) -> str:
+    key = ids.conversation_key(0, value)
+    if not ids.is_group(key) and user not in ids.participants(key):
+        raise visibility.not_a_member(user, key)
+    return ids.conversation_id(key)
+
+
+def label(name: str, value: object) -> str:
+    return checks.label(name, value).decode()
+
+
+def key(value: object, name: str = "client_message_id") -> str:
+    return label(name, str(value) if isinstance(value, UUID) else value)
+
+
+def users(name: str, value: object) -> list[str]:
+    return list(map(str, checks.user_list(name, value, GROUP_MAX_MEMBERS)))
+
+
+def send(user: int, to: str, body: str | bytes, options: SendOptions) -> pb.SendMessage:
+    given = options.get("client_message_id")
+    chosen = uuid4().hex if given is None else key(given)
+    checked = commands.prepare_send(0, Outgoing(user, to, body, **options), chosen)
+    request = pb.SendMessage(
+        conversation_id=conversation(user, to),
+        client_message_id=chosen,
+        type=checked.type,
+        mentions=map(str, checked.mentions),
+        reply_to=checked.reply_to,
+        metadata=(checked.metadata or b"").decode(),
+        silent=not checked.counts_as_unread,
+        retention_ms=checked.retention_ms,
+    )
+    payloads.pack_body(request, body)
+    return request
+
+
+def edit(name: str, seq: int, body: str | bytes, if_revision: int | None) -> pb.EditMessage:
+    request = pb.EditMessage(conversation_id=name, conversation_seq=checks.sequence("seq", seq))
+    checks.body(body)
+    payloads.pack_body(request, body)
+    if if_revision is not None:
+        request.if_revision = checks.integer("if_revision", if_revision, 0, _REVISION_MAX)
+    return request
+
+
+def history(name: str, before: int | None, after: int | None, limit: int) -> pb.PullHistory:
+    return pb.PullHistory(
+        conversation_id=name,
+        before=None if before is None else checks.sequence("before", before),
+        after=None if after is None else checks.sequence("after", after),
+        limit=checks.page_limit("limit", limit),
+    )
+
+
+def create_group(members: object, history: object, client_group_id: object) -> pb.CreateGroup:
+    if history not in ("joined", "shared"):
+        raise InvalidArgument('history must be "joined" or "shared"')
+    chosen = uuid4() if client_group_id is None else client_group_id
+    return pb.CreateGroup(
+        client_group_id=key(chosen, "client_group_id"),
+        members=users("members", members),
+        shared_history=history == "shared",
+    )
+
+
+def members(name: str, limit: int, page_token: str | None) -> pb.PullMembers:
+    if page_token is not None:
+        checks.utf8("page_token", checks.instance("page_token", page_token, str))
+    return pb.PullMembers(
+        conversation_id=name, page_token=page_token, limit=checks.page_limit("limit", limit)
+    )
+
+
+def room_send(room: str, body: str | bytes) -> pb.RoomSend:
+    request = pb.RoomSend(room=label("room", room))
+    checks.body(body)
+    payloads.pack_body(request, body)
+    return request

@@ -1,0 +1,91 @@
+"""The local store's tables. docs/client.md describes them."""
+
+from sqlite3 import Connection
+
+from qim_store import ConfigError
+
+FORMAT_VERSION = 1
+_APPLICATION_ID = 0x514D_434C  # "QMCL"
+
+_TABLES = f"""
+BEGIN;
+CREATE TABLE local_cursor (
+    cursor TEXT,                           -- NULL until the session list is saved
+    rebuilding INTEGER NOT NULL
+);
+INSERT INTO local_cursor VALUES (NULL, 0);
+
+CREATE TABLE local_message (
+    conversation TEXT NOT NULL,
+    seq INTEGER NOT NULL,
+    freshness INTEGER NOT NULL,            -- of two copies, the higher stays
+    while_member INTEGER NOT NULL,
+    sender INTEGER,
+    counts_as_unread INTEGER NOT NULL,
+    recalled INTEGER NOT NULL,
+    mentioned INTEGER NOT NULL,
+    expires_ms INTEGER,
+    message BLOB,                          -- a Message; NULL once the server says it has expired
+    PRIMARY KEY (conversation, seq)
+);
+CREATE INDEX local_message_expiry ON local_message (expires_ms) WHERE expires_ms IS NOT NULL;
+
+CREATE TABLE local_conversation (
+    conversation TEXT PRIMARY KEY,
+    activity TEXT NOT NULL,                -- the id of the newest message or join
+    last_seq INTEGER NOT NULL,
+    is_member INTEGER,                     -- NULL until an event or a history page tells
+    gap_seq INTEGER NOT NULL DEFAULT 0,    -- unread messages up to this one may be missing
+    wants_backfill INTEGER NOT NULL DEFAULT 0
+);
+CREATE INDEX local_conversation_backfill ON local_conversation (activity) WHERE wants_backfill;
+
+CREATE TABLE local_read (
+    conversation TEXT PRIMARY KEY,
+    read_seq INTEGER NOT NULL,
+    unsent_seq INTEGER NOT NULL DEFAULT 0  -- a mark that the server has yet to hear of
+);
+CREATE INDEX local_read_unsent ON local_read (conversation) WHERE unsent_seq;
+
+CREATE TABLE local_pending (
+    position INTEGER PRIMARY KEY,
+    client_message_id TEXT NOT NULL UNIQUE,
+    conversation TEXT NOT NULL,
+    fingerprint BLOB NOT NULL,             -- of the conversation and the body
+    queued_ms INTEGER NOT NULL,
+    tried_ms INTEGER,                      -- no attempt was earlier; NULL: there was none
+    after_seq INTEGER NOT NULL,            -- if the server has it, it is later than this
+    error BLOB,                            -- an Error, once it has failed
+    request BLOB NOT NULL                  -- a SendMessage
+);
+CREATE INDEX local_pending_order ON local_pending (conversation, position) WHERE error IS NULL;
+
+CREATE TABLE local_client_message_id (
+    position INTEGER PRIMARY KEY,
+    client_message_id TEXT NOT NULL UNIQUE,
+    fingerprint BLOB NOT NULL,
+    ack BLOB NOT NULL                      -- a SendAck
+);
+
+CREATE TABLE local_dedup (position INTEGER PRIMARY KEY, event_id TEXT NOT NULL UNIQUE);
+
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+def prepare(db: Connection, name: str) -> None:
+    """Creates the tables in an empty file. A file of another format is left as it is."""
+    (application,) = db.execute("PRAGMA application_id").fetchone()
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    is_new = not version and not db.execute("SELECT 1 FROM sqlite_master").fetchone()
+    if not is_new and (application, version) != (_APPLICATION_ID, FORMAT_VERSION):
+        raise ConfigError(
+            f"{name} is not a local store of format {FORMAT_VERSION} (it says {version}); "
+            "upgrade qim-store, or use another directory"
+        )
+    db.execute("PRAGMA journal_mode = WAL")
+    db.execute("PRAGMA secure_delete = ON")  # or a recalled body would linger in a free page
+    if is_new:
+        db.executescript(_TABLES)

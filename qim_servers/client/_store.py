@@ -1,0 +1,39 @@
+"""The local store as the rest of the client uses it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from sqlite3 import Connection
+
+from qim_servers.client._cache import Cache
+from qim_servers.client._database import Database
+from qim_servers.client._updates import Updates
+from qim_servers.wire import qim_pb2 as pb
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+class Store:
+    def __init__(self, database: Database, user: int, updates: Updates) -> None:
+        self.user = user
+        self.run = database.run
+        self.on_ack: Callable[[pb.SendAck], None] = lambda _: None
+        self._updates = updates
+
+    def save(self, write: Callable[[Cache], None]) -> asyncio.Future[Cache]:
+        """Announces what was new after the commit, even if the caller is cancelled."""
+
+        def work(db: Connection) -> Cache:
+            cache = Cache(db, self.user, now_ms())
+            write(cache)
+            return cache
+
+        return self.run(work, then=self._announce)
+
+    def _announce(self, cache: Cache) -> None:
+        for event in cache.events:
+            self._updates.put(event)
+        for ack in cache.acks:
+            self.on_ack(ack)
