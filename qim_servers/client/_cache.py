@@ -88,6 +88,14 @@ class Cache:
             (gap_seq, self.wants_older, conversation),
         )
 
+    def skip_backfill(self, conversation: str) -> None:
+        skip = "UPDATE local_conversation SET wants_backfill = 0 WHERE conversation = ?"
+        self._db.execute(skip, (conversation,))
+
+    def listed(self, cursor: str) -> None:
+        """The rebuild ends with the next batch, so that a crash before then still announces it."""
+        self._db.execute("UPDATE local_cursor SET cursor = ?", (cursor,))
+
     def sessions(self, sessions: Sequence[pb.Session]) -> None:
         # The list doesn't say when a group was joined, only that it was after the next item.
         activities = [""]

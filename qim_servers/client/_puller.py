@@ -17,14 +17,7 @@ from qim_servers.client._results import ConnectionState, StoreReset
 from qim_servers.client._store import Store
 from qim_servers.client._updates import Updates
 from qim_servers.wire import qim_pb2 as pb
-from qim_store import (
-    CursorExpired,
-    CursorInvalid,
-    CursorRebased,
-    NotFound,
-    PermissionDenied,
-    QimError,
-)
+from qim_store import CursorExpired, CursorInvalid, CursorRebased, QimError
 
 _PULL_LIMIT = 500
 _SESSIONS_LIMIT = 200
@@ -126,6 +119,7 @@ class Puller:
 
     async def _find_cursor(self, link: Link) -> None:
         self._cursor, rebuilding = await self._store.run(_queries.position)
+        self._owes_reset = rebuilding
         if self._cursor is not None:
             return
         first = None
@@ -138,8 +132,12 @@ class Puller:
         cursor = page.cursor
         while page.next:
             page = await self._list(link, page.next)
-        self._may_backfill, self._owes_reset = True, rebuilding
-        await self._save(pb.MailboxBatch(cursor=cursor) if first is None else first)
+        self._may_backfill = True
+        if first is None:
+            await self._store.save(lambda cache: cache.listed(cursor))
+            self._cursor = cursor
+        else:
+            await self._save(first)
 
     async def _list(self, link: Link, page_token: str) -> pb.SessionListBatch:
         request = pb.PullSessionList(page_token=page_token, limit=_SESSIONS_LIMIT)
@@ -155,8 +153,13 @@ class Puller:
                 request = pb.PullHistory(conversation_id=name, before=before, limit=limit)
                 try:
                     page = await link.ask_patiently(pb.PULL_HISTORY, request, pb.HistoryBatch)
-                except (NotFound, PermissionDenied):
-                    page = pb.HistoryBatch()
+                except QimError as error:
+                    if _rules.is_passing(error):
+                        raise
+                    # One conversation must not hold up the mailbox. Its count stays inexact.
+                    log.warning("the unread messages of %s can't be fetched: %s", name, error)
+                    await self._store.save(partial(Cache.skip_backfill, conversation=name))
+                    break
                 is_last = number == len(_BACKFILL_LIMITS)
                 write = partial(Cache.backfill, conversation=name, page=page, is_last=is_last)
                 if not (await self._store.save(write)).wants_older:

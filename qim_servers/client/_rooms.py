@@ -22,6 +22,7 @@ class _Room:
         self.link: Link | None = None  # the one that it is in step on
         self.early: deque[pb.RoomBatch] = deque(maxlen=_EARLY_BATCHES_MAX)
         self.joining = asyncio.Lock()
+        self.joins = 0  # calls that have not failed
         self.is_rejoining = False
 
 
@@ -31,12 +32,13 @@ class Rooms:
         self._rooms: dict[str, _Room] = {}
 
     async def join(self, name: str) -> None:
-        is_new = name not in self._rooms
         room = self._rooms.setdefault(name, _Room(name))
+        room.joins += 1
         try:
             await self._join(room)
         except BaseException:
-            if is_new and self._rooms.get(name) is room:
+            room.joins -= 1
+            if not room.joins and self._is_wanted(room):
                 del self._rooms[name]
             raise
 

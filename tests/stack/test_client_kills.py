@@ -1,0 +1,122 @@
+"""SIGKILL under load, of the server and of a client: nothing is lost, repeated or reordered."""
+
+import asyncio
+import os
+import random
+import sys
+from collections import defaultdict
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from qim_store import Event, direct
+from tests.stack.client_support import (
+    UNLIMITED,
+    connect,
+    eventually,
+    everything,
+    flushed,
+    says,
+    texts,
+    until,
+)
+from tests.stack.processes import Serve, token
+
+KILLS = 15 if os.environ.get("QIM_TEST_LONG") else 3
+MESSAGES_MAX = 5_000
+
+
+async def chatter(chat, conversations, queued, backlog_max=30):
+    """Keeps sends in flight, without running far ahead of an outage."""
+    for number in range(MESSAGES_MAX):
+        conversation, text = conversations[number % len(conversations)], f"{chat.user}.{number}"
+        queued[chat.user, conversation].append(text)  # cancelling `queue` doesn't undo it
+        await chat.queue(conversation, text)
+        while len(await chat.pending()) > backlog_max:
+            await asyncio.sleep(0.01)
+
+
+async def finish(chats, conversation):
+    """Returns each client's updates, up to a message that follows all the others."""
+    for chat in chats:
+        await flushed(chat)
+        assert await chat.pending() == []
+    await chats[0].send(conversation, "end")
+    return [await until(chat, says("end")) for chat in chats]
+
+
+async def audit(chat, conversation):
+    """The texts by sender, once the local store has proved equal to history."""
+    local = await everything(chat.messages, conversation)  # first: history would fill it in
+    assert local == await everything(chat.history, conversation)
+    by_sender = defaultdict(list)
+    for message in local:
+        if message.text != "end":
+            by_sender[message.sender].append(message.text)
+    return by_sender
+
+
+async def test_killing_the_server_loses_and_repeats_nothing(tmp_path):
+    queued = defaultdict(list)
+    with Serve(f"lsm://{tmp_path}/chat", **UNLIMITED) as server:
+        async with AsyncExitStack() as cleanup:
+            chats = [
+                await cleanup.enter_async_context(connect(server, user, directory=tmp_path))
+                for user in (1, 2, 3)
+            ]
+            team = await chats[0].create_group([2, 3])
+            talks = {1: [team, direct(1, 2)], 2: [team, direct(1, 2)], 3: [team]}
+            load = [asyncio.create_task(chatter(c, talks[c.user], queued)) for c in chats]
+            for _ in range(KILLS):
+                goal = len(queued[3, team]) + random.randrange(40, 60)
+
+                async def has_moved(goal=goal):
+                    return len(queued[3, team]) > goal
+
+                await eventually(has_moved)
+                server.kill()
+                await asyncio.to_thread(server.start)
+            for task in load:
+                assert task.cancel()
+            for chat, updates in zip(chats, await finish(chats, team), strict=True):
+                for conversation in talks[chat.user]:
+                    by_sender = await audit(chat, conversation)
+                    assert by_sender == {u: t for (u, c), t in queued.items() if c == conversation}
+                    events = [u for u in updates if isinstance(u, Event)]
+                    yielded = texts([e for e in events if e.conversation_id == conversation])
+                    assert yielded == [m.text for m in await everything(chat.history, conversation)]
+
+
+async def test_killing_a_client_loses_and_repeats_nothing(tmp_path):
+    queued, printed, unprinted = defaultdict(list), defaultdict(list), set()
+    with Serve(f"lsm://{tmp_path}/chat", **UNLIMITED) as server:
+        async with connect(server, 2) as bob:
+            team = await bob.create_group([1])
+            talks = [team, direct(1, 2)]
+            program = Path(__file__).with_name("client_sender.py")
+            for life in range(KILLS + 1):
+                arguments = map(str, [program, server.url, token(1), tmp_path, life, *talks])
+                ann = await asyncio.create_subprocess_exec(
+                    sys.executable, *arguments, stdout=asyncio.subprocess.PIPE
+                )
+                try:
+                    lines = [await ann.stdout.readline()]
+                    if not life:
+                        load = asyncio.create_task(chatter(bob, talks, queued))
+                    lines += [await ann.stdout.readline() for _ in range(random.randrange(20, 80))]
+                finally:
+                    ann.kill()
+                    rest, _ = await ann.communicate()
+                lines += rest.splitlines()
+                for conversation, text in (line.decode().split() for line in lines):
+                    printed[conversation].append(text)
+                unprinted.add(f"{life}.{len(lines)}")  # it may have died between saving and saying
+            assert load.cancel()
+            async with connect(server, 1, directory=tmp_path) as ann:
+                await finish([ann, bob], team)
+                for chat in ann, bob:
+                    for conversation in talks:
+                        by_sender = await audit(chat, conversation)
+                        assert by_sender[2] == queued[2, conversation]
+                        sure = [text for text in by_sender[1] if text not in unprinted]
+                        assert sure == printed[conversation]
+                        assert len(set(by_sender[1])) == len(by_sender[1])
