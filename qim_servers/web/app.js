@@ -11,6 +11,7 @@ import { ThreadView } from "./thread.js";
 import { directId, partnerOf } from "./users.js";
 
 const TOAST_MS = 6_000;
+const STATE_NAMES = { connecting: "Connecting…", reconnecting: "Offline", online: "Catching up…" };
 
 export class App {
   #chat;
@@ -24,7 +25,11 @@ export class App {
     const open = (id) => this.open(id);
     this.#chat = chat;
     this.#login = login;
-    this.#views = [new ListView(chat, open), new ThreadView(chat, isDevelopment), new MembersView(chat)];
+    this.#views = [
+      new ListView(chat, open),
+      new ThreadView(chat, isDevelopment),
+      new MembersView(chat),
+    ];
 
     $("my-avatar").append(avatarOf(chat.me));
     setText("my-name", nameOf(chat.me));
@@ -32,7 +37,8 @@ export class App {
     $("new-group").onclick = () => askForGroup(chat, open);
     $("back").onclick = () => this.#close();
     $("retry").onclick = () => chat.connection.retryNow();
-    $("sign-out").onclick = () => (chat.outbox.conversationIds.size ? askToSignOut(signOut) : signOut());
+    $("sign-out").onclick = () =>
+      (chat.outbox.conversationIds.size ? askToSignOut(signOut) : signOut());
     this.#offerFirstSteps(isDevelopment);
     document.addEventListener("visibilitychange", () => chat.changed());
   }
@@ -60,7 +66,7 @@ export class App {
     const { me } = this.#chat;
     const partner = partnerOf(me);
     if (isDevelopment) {
-      const text = `Write to ${nameOf(partner)}, then open a second tab as them and watch it arrive.`;
+      const text = `Write to ${nameOf(partner)}, then open a second tab as them to see it.`;
       setText("first-steps-text", text);
       setText("first-chat", `Write to ${nameOf(partner)}`);
       $("first-chat").onclick = () => this.open(directId(me, partner));
@@ -89,11 +95,10 @@ export class App {
     const isLost = connection.state === "reconnecting";
     const lost = navigator.onLine ? "Connection lost. Reconnecting…" : "You are offline.";
     const delayed = pullFailure ? `New messages are delayed: ${pullFailure.message}` : "";
-    setText("banner-text", isLost ? `${lost} What you write is sent when it's back.` : delayed);
+    setText("banner-text", isLost ? `${lost} Messages will be sent later.` : delayed);
     $("banner").hidden = !isLost && !delayed;
     $("retry").hidden = !isLost;
-    const states = { connecting: "Connecting…", reconnecting: "Offline", online: "Catching up…" };
-    setText("my-state", isInStep ? "Online" : states[connection.state]);
+    setText("my-state", isInStep ? "Online" : STATE_NAMES[connection.state]);
     $("my-state").classList.toggle("online", isInStep);
   }
 

@@ -110,11 +110,11 @@ export class Composer {
     }
   }
 
-  /** A signal is worth nothing later, so it is neither queued nor retried. */
+  /** A signal is worth nothing later, so a failure is ignored. */
   #signalTyping() {
     const { connection } = this.#chat;
     const isDue = performance.now() - this.#typedAtMs > TYPING_EVERY_MS;
-    if (!isDue || !this.#box.value || connection.isHeld) return;
+    if (!isDue || !this.#box.value) return;
     this.#typedAtMs = performance.now();
     connection.request("TYPING", { conversation_id: this.#conversationId }).catch(() => {});
   }

@@ -7,7 +7,7 @@ const LOGIN_TIMEOUT_MS = 10_000;
 const LATE_REPLY_MS = 3_000;
 const PONG_TIMEOUT_MS = 10_000;
 const STEADY_MS = 10_000; // a connection that dies sooner counts as a failed attempt
-const SHORTEST_HOLD_MS = 50;
+const SHORTEST_WAIT_MS = 10;
 
 export class Connection {
   /** "connecting" (the first time), "online", "reconnecting", or "ended" because of `cause`. */
@@ -21,7 +21,6 @@ export class Connection {
   #socket = null;
   #failures = 0;
   #onlineSinceMs = Infinity;
-  #holdUntilMs = 0;
   #timer; // for whatever comes next: the login's deadline, a heartbeat or a reconnect
   #pinging = false;
 
@@ -45,27 +44,18 @@ export class Connection {
     else if (this.state === "reconnecting" && !this.#socket) this.#connect();
   }
 
-  get isHeld() {
-    return performance.now() < this.#holdUntilMs;
-  }
-
-  /** Waits out the rate limit, which holds back every request. Other errors are the caller's. */
+  /** Waits out the rate limit. Other errors are the caller's. */
   async request(opcode, fields) {
     if (this.state !== "online") throw disconnected();
     const socket = this.#socket;
     for (;;) {
-      while (this.isHeld) {
-        await new Promise((resolve) => setTimeout(resolve, this.#holdUntilMs - performance.now()));
-      }
       const late = setTimeout(() => this.#ping(), LATE_REPLY_MS);
       try {
-        return await socket.request(opcode, fields);
+        return await socket.request(opcode, fields).finally(() => clearTimeout(late));
       } catch (error) {
         if (error.code !== "RATE_LIMITED") throw error;
-        const until = performance.now() + Math.max(error.retry_after_ms, SHORTEST_HOLD_MS);
-        this.#holdUntilMs = Math.max(this.#holdUntilMs, until);
-      } finally {
-        clearTimeout(late);
+        const waitMs = Math.max(error.retry_after_ms, SHORTEST_WAIT_MS);
+        await new Promise((resolve) => setTimeout(resolve, waitMs));
       }
     }
   }

@@ -5,8 +5,8 @@ import { avatarOf, memberCount, nameOf } from "./labels.js";
 import { randomName } from "./storage.js";
 import { directId, parseUser, parseUsers } from "./users.js";
 
-const ONE_USER = { label: "User number", example: "2", parse: parseUser, hint: "a whole number" };
-const USERS = { label: "User numbers", example: "2, 3, 4", parse: parseUsers, hint: "whole numbers" };
+const ONE_USER = { label: "User number", example: "2", parse: parseUser, hint: "a number" };
+const USERS = { label: "User numbers", example: "2, 3, 4", parse: parseUsers, hint: "numbers" };
 
 /** Stays open, with the reason, until `action` succeeds. Then `done` gets its result. */
 function ask({ title, detail, field, verb, action, done }) {

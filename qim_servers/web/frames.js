@@ -12,7 +12,7 @@ const MORE = 2;
 const LIVE_STREAM = 1;
 const LAST_STREAM = 2;
 const SIZE_BYTES = 4;
-const AT = { magic: 0, version: 2, flags: 3, opcode: 4, stream: 6, id: 8, length: 12, checksum: 16 };
+const AT = { magic: 0, version: 2, flags: 3, opcode: 4, stream: 6, id: 8, length: 12, crc: 16 };
 
 const viewOf = (bytes) => new DataView(bytes.buffer, bytes.byteOffset, bytes.length);
 
@@ -30,7 +30,7 @@ export function* encodeFrame(opcode, requestId, payload) {
     header.setUint16(AT.stream, LIVE_STREAM);
     header.setUint32(AT.id, requestId);
     header.setUint32(AT.length, data.length);
-    header.setUint32(AT.checksum, crc32(chunk.subarray(0, AT.checksum)));
+    header.setUint32(AT.crc, crc32(chunk.subarray(0, AT.crc)));
     chunk.set(data, HEADER_BYTES);
     yield chunk;
   } while (start < payload.length);
@@ -76,8 +76,8 @@ export class FrameDecoder {
 
 function readHeader(bytes) {
   const view = viewOf(bytes);
-  const checksum = crc32(bytes.subarray(0, AT.checksum));
-  if (view.getUint16(AT.magic) !== MAGIC || view.getUint32(AT.checksum) !== checksum) {
+  const checksum = crc32(bytes.subarray(0, AT.crc));
+  if (view.getUint16(AT.magic) !== MAGIC || view.getUint32(AT.crc) !== checksum) {
     throw new Malformed("a frame header has a bad magic number or checksum");
   }
   const flags = view.getUint8(AT.flags);

@@ -55,14 +55,16 @@ export class ListView {
 
 function previewOf(conversation, unsent, last, me) {
   const note = (text) => ({ prefix: "", preview: text, isNote: true });
-  const quote = (prefix, text) => ({ prefix, preview: labels.clip(text, PREVIEW_CHARS), isNote: false });
+  const quote = (prefix, text) =>
+    ({ prefix, preview: labels.clip(text, PREVIEW_CHARS), isNote: false });
   if (conversation.typists.size) return note(labels.typingLabel(conversation));
   if (unsent) return quote(unsent.failure ? "Not sent: " : "Sending: ", unsent.text);
   if (!conversation.isMember) return note("You are no longer a member");
   if (!last) return note("No messages yet");
   if (labels.placeholderOf(last)) return note(labels.placeholderOf(last));
   if (last.sender === me) return quote("You: ", last.text);
-  return quote(conversation.isGroup && last.sender ? `${labels.nameOf(last.sender)}: ` : "", last.text);
+  const isNamed = conversation.isGroup && last.sender;
+  return quote(isNamed ? `${labels.nameOf(last.sender)}: ` : "", last.text);
 }
 
 function buildRow(conversation, shown, onclick) {
@@ -76,7 +78,7 @@ function buildRow(conversation, shown, onclick) {
     element(
       "span.line",
       {},
-      element(isNote ? "span.preview.note" : "span.preview", {}, prefix, element("bdi", {}, preview)),
+      element(`span.preview${isNote ? ".note" : ""}`, {}, prefix, element("bdi", {}, preview)),
       isMentioned && mark("mention", "mentions you", "@"),
       badge && mark("badge", `${badge} unread`, badge),
     ),

@@ -23,7 +23,8 @@ async function main() {
   const [schema, config] = await Promise.all(["qim.proto", "config.json"].map(fetchText));
   const { development } = JSON.parse(config);
   const { user, peer } = development ? takeLink() : {};
-  const login = user ? logIn(developmentToken(user)) : (savedLogin() ?? (await signIn(development)));
+  if (user) logIn(developmentToken(user));
+  const login = savedLogin() ?? (await signIn(development));
   const app = new App(new Protobuf(schema), login, development);
   app.start();
   if (peer) app.open(directId(login.user, peer));

@@ -49,7 +49,7 @@ function divider(key, kind, text) {
 
 function buildMessage(message, { me, isGroup, canEdit, startsRun }, actions) {
   const { sender, entry } = message;
-  if (!sender) return element("article.message.notice", {}, ...buildBody(message));
+  if (!sender) return element("article.message.notice", { dir: "auto" }, ...buildBody(message));
   const isMine = sender === me;
   const isNamed = isGroup && !isMine && startsRun;
   const name = isMine ? "You" : labels.nameOf(sender);
@@ -61,7 +61,7 @@ function buildMessage(message, { me, isGroup, canEdit, startsRun }, actions) {
     element(
       "div.line",
       {},
-      element("div.bubble", {}, ...buildBody(message), buildStatus(message)),
+      element("div.bubble", { dir: "auto" }, ...buildBody(message), buildStatus(message)),
       isMine && !entry && !isGone(message) && buildTools(message, canEdit, actions),
     ),
     entry?.failure && buildFailure(entry, actions),
@@ -81,9 +81,9 @@ function buildMessage(message, { me, isGroup, canEdit, startsRun }, actions) {
 
 function buildBody(message) {
   const placeholder = labels.placeholderOf(message);
-  if (placeholder) return [element("p.body.placeholder", {}, placeholder)];
+  if (placeholder) return [element("span.body.placeholder", {}, placeholder)];
   const { text } = message;
-  const body = element("p.body", { dir: "auto", textContent: labels.clip(text, FOLDED_CHARS) });
+  const body = element("span.body", {}, labels.clip(text, FOLDED_CHARS));
   if (text.length <= FOLDED_CHARS) return [body];
   const unfold = element("button.link.unfold", {}, "Show all");
   unfold.onclick = () => {
@@ -94,11 +94,12 @@ function buildBody(message) {
 }
 
 function buildStatus({ entry, state, created_ms }) {
-  if (entry) return element("span.status", {}, entry.failure ? "Not sent" : "Sending…");
+  const status = (...parts) => element("span.status", {}, element("bdi", {}, ...parts));
+  if (entry) return status(entry.failure ? "Not sent" : "Sending…");
   const moment = new Date(created_ms);
   const properties = { dateTime: moment.toISOString(), title: moment.toLocaleString() };
   const time = element("time", properties, labels.clockTime(moment));
-  return element("span.status", {}, state === "EDITED" && "edited · ", time);
+  return status(state === "EDITED" && "edited · ", time);
 }
 
 function buildTools(message, canEdit, actions) {

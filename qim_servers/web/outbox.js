@@ -67,8 +67,14 @@ export class Outbox {
     try {
       const ack = await this.#chat.connection.request("SEND_MESSAGE", send);
       // A stand-in, whose revision lets the server's own copy replace it.
-      const known = { sender: this.#chat.me, created_ms: Date.now(), state: "NORMAL", revision: -1 };
-      this.#chat.takeMessage({ ...send, ...known, conversation_seq: ack.conversation_seq });
+      this.#chat.takeMessage({
+        ...send,
+        conversation_seq: ack.conversation_seq,
+        sender: this.#chat.me,
+        created_ms: Date.now(),
+        state: "NORMAL",
+        revision: -1,
+      });
     } catch (error) {
       if (!(error instanceof QimError) || error.retryable || error.code === "OUTCOME_UNKNOWN") {
         throw error;

@@ -35,7 +35,8 @@ export function parseSchema(source) {
       } else if (scope && first !== "reserved" && first !== "option") {
         const [type, name, , number] = words.slice(words.indexOf("=") - 2);
         const optional = inOneof || first === "optional";
-        fields.push({ name, type, number: Number(number), optional, repeated: first === "repeated" });
+        const repeated = first === "repeated";
+        fields.push({ name, type, number: Number(number), optional, repeated });
       }
     }
     return fields;

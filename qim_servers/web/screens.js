@@ -20,7 +20,8 @@ export function signIn(isDevelopment) {
   return new Promise((resolve) => {
     for (const user of SUGGESTED_USERS) {
       const onclick = () => resolve(logIn(developmentToken(user)));
-      $("picks").append(element("button", { type: "button", onclick }, avatarOf(user), nameOf(user)));
+      const pick = element("button", { type: "button", onclick }, avatarOf(user), nameOf(user));
+      $("picks").append(pick);
     }
     form.onsubmit = (event) => {
       event.preventDefault();

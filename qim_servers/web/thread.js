@@ -78,7 +78,7 @@ export class ThreadView {
   #drawMessages(conversation) {
     const { history, failure, readSeq } = conversation;
     if (history) {
-      const isUnread = (message) => message.conversation_seq > readSeq && conversation.counts(message);
+      const isUnread = (each) => each.conversation_seq > readSeq && conversation.counts(each);
       this.#firstUnreadSeq ??= conversation.timeline.find(isUnread)?.conversation_seq ?? 0;
     }
     const rows = messageRows(this.#chat, conversation, this.#firstUnreadSeq, this.#actions);
