@@ -26,7 +26,16 @@ from qim_store import (
     direct,
 )
 from qim_store._model.constants import MIB
-from tests.stack.client_support import Nowhere, connect, enters, eventually, said, says, until
+from tests.stack.client_support import (
+    Nowhere,
+    connect,
+    enters,
+    eventually,
+    said,
+    says,
+    texts,
+    until,
+)
 from tests.stack.processes import Serve, token
 
 OURS = direct(1, 2)
@@ -182,24 +191,22 @@ async def test_pending_sends_are_bounded(nowhere):
             await ann.queue(OURS, "one more")
 
 
-async def test_a_reader_that_falls_behind_is_told(single, tenant):
-    async with connect(single.one, 1, tenant) as ann:
-        await until(ann, enters("online"))
-        for _ in range(33):  # 66 events, each with the body
-            seq = (await ann.send(OURS, bytes(MIB))).conversation_seq
-            await ann.edit(OURS, seq, bytes(MIB))
-        async with connect(single.one, 2, tenant) as bob:
-            await bob.send(OURS, "last")
+@pytest.mark.parametrize(("bound", "value"), [("UPDATES_MAX", 3), ("_BODIES_MAX_BYTES", 30)])
+async def test_a_reader_that_falls_behind_is_told(single, tenant, monkeypatch, bound, value):
+    monkeypatch.setattr(f"qim_servers.client._updates.{bound}", value)
+    async with connect(single.one, 1, tenant) as ann, connect(single.one, 2, tenant) as bob:
+        await until(bob, enters("online"))
+        sent = [f"message {number}." for number in range(8)]
+        for text in sent:
+            await ann.send(OURS, text)
 
         async def has_all():
-            await ann.sync()
-            return (await ann.messages(OURS, limit=1)).messages[0].text == "last"
+            return await said(bob.messages, OURS) == sent
 
         await eventually(has_all)
-        await ann.sync()
-        dropped, *rest = await until(ann, says("last"))
-        assert isinstance(dropped, client.UpdatesDropped)
-        assert dropped.count + len(rest) == 67
+        await bob.sync()
+        dropped, *rest = await until(bob, says(sent[-1]))
+        assert (dropped, texts(rest)) == (client.UpdatesDropped(5), sent[5:])
 
 
 @pytest.fixture

@@ -232,8 +232,8 @@ async def test_a_wiped_server_resets_all_but_the_pending_sends():
             for text in "old", "older":
                 seq = (await bob.send(OURS, text)).conversation_seq
             await until(ann, says("older"))
-            await ann.mark_read(OURS, seq)
             server.kill()
+            await ann.mark_read(OURS, seq)  # of a sequence that a new message will get
             await ann.queue(OURS, "waiting")
             await asyncio.to_thread(server.start)
             await until(ann, client.StoreReset)
