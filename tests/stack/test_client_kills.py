@@ -25,13 +25,13 @@ KILLS = 15 if os.environ.get("QIM_TEST_LONG") else 3
 MESSAGES_MAX = 5_000
 
 
-async def chatter(chat, conversations, queued, backlog_max=30):
-    """Keeps sends in flight, without running far ahead of an outage."""
+async def chatter(chat, conversations, queued, others_progress):
+    """Keeps sends in flight, without running far ahead of an outage or of the others."""
     for number in range(MESSAGES_MAX):
         conversation, text = conversations[number % len(conversations)], f"{chat.user}.{number}"
         queued[chat.user, conversation].append(text)  # cancelling `queue` doesn't undo it
         await chat.queue(conversation, text)
-        while len(await chat.pending()) > backlog_max:
+        while len(await chat.pending()) > 30 or number > others_progress() + 60:
             await asyncio.sleep(0.01)
 
 
@@ -65,12 +65,16 @@ async def test_killing_the_server_loses_and_repeats_nothing(tmp_path):
             ]
             team = await chats[0].create_group([2, 3])
             talks = {1: [team, direct(1, 2)], 2: [team, direct(1, 2)], 3: [team]}
-            load = [asyncio.create_task(chatter(c, talks[c.user], queued)) for c in chats]
+
+            def slowest():
+                return min(sum(len(queued[user, c]) for c in talks[user]) for user in talks)
+
+            load = [asyncio.create_task(chatter(c, talks[c.user], queued, slowest)) for c in chats]
             for _ in range(KILLS):
-                goal = len(queued[3, team]) + random.randrange(40, 60)
+                goal = slowest() + random.randrange(70, 100)
 
                 async def has_moved(goal=goal):
-                    return len(queued[3, team]) > goal
+                    return slowest() > goal
 
                 await eventually(has_moved)
                 server.kill()
@@ -93,20 +97,20 @@ async def test_killing_a_client_loses_and_repeats_nothing(tmp_path):
             team = await bob.create_group([1])
             talks = [team, direct(1, 2)]
             program = Path(__file__).with_name("client_sender.py")
+            heard = []
+            load = asyncio.create_task(chatter(bob, talks, queued, heard.__len__))
             for life in range(KILLS + 1):
                 arguments = map(str, [program, server.url, token(1), tmp_path, life, *talks])
                 ann = await asyncio.create_subprocess_exec(
                     sys.executable, *arguments, stdout=asyncio.subprocess.PIPE
                 )
                 try:
-                    lines = [await ann.stdout.readline()]
-                    if not life:
-                        load = asyncio.create_task(chatter(bob, talks, queued))
-                    lines += [await ann.stdout.readline() for _ in range(random.randrange(20, 80))]
+                    for _ in range(count := random.randrange(20, 80)):
+                        heard.append(await ann.stdout.readline())
                 finally:
                     ann.kill()
                     rest, _ = await ann.communicate()
-                lines += rest.splitlines()
+                lines = heard[-count:] + rest.splitlines()
                 for conversation, text in (line.decode().split() for line in lines):
                     printed[conversation].append(text)
                 unprinted.add(f"{life}.{len(lines)}")  # it may have died between saving and saying
