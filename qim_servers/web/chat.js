@@ -118,8 +118,7 @@ export class Chat {
   takeMessage(message, isNews = true) {
     const conversation = this.conversation(message.conversation_id);
     const seq = message.conversation_seq;
-    if (isNews && seq > conversation.rankedSeq) {
-      conversation.rankedSeq = seq;
+    if (isNews && seq > conversation.newestSeq) {
       conversation.rank = ++this.#topRank;
       this.#stopTyping(conversation, message.sender);
     }
@@ -178,7 +177,14 @@ export class Chat {
       conversation.takeReadSeq(event.read_seq);
     } else if (event.kind === "MEMBERSHIP") {
       conversation.takeMembership(event);
-      if (event.added.includes(this.me)) conversation.rank = ++this.#topRank;
+    }
+  }
+
+  /** Pushes run ahead of joins, so the mailbox has the last word on the list's order too. */
+  #takeFromMailbox(event) {
+    this.#takeEvent(event);
+    if (event.kind === "MESSAGE" || event.added.includes(this.me)) {
+      this.conversation(event.conversation_id).rank = ++this.#topRank;
     }
   }
 
@@ -186,7 +192,7 @@ export class Chat {
     try {
       if (this.#cursor === null) await this.#rebuild();
       const batch = await this.connection.request("PULL_MAILBOX", { cursor: this.#cursor });
-      batch.events.forEach((event) => this.#takeEvent(event));
+      batch.events.forEach((event) => this.#takeFromMailbox(event));
       this.#cursor = batch.cursor;
       this.pullFailure = null;
       if (!batch.has_more && !this.isInStep) {

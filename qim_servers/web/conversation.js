@@ -19,7 +19,6 @@ export function isGone(message) {
 
 export class Conversation {
   rank = null; // higher is more recently active; null keeps it out of the list
-  rankedSeq = 0; // the newest message that the rank allows for
   readSeq = 0;
   savedReadSeq = 0; // as far as the server is known to have it
   isReadSeqKnown;
@@ -78,7 +77,6 @@ export class Conversation {
       this.readSeq > read_seq || this.historyVersion > 0 || this.#messages.some(isGone);
     this.takeReadSeq(read_seq);
     this.isReadSeqKnown = true;
-    this.rankedSeq = Math.max(this.rankedSeq, through);
     this.#lastUnread = unread ?? NONE;
     this.#listed = isOvertaken ? null : { ...this.#lastUnread, through };
     if (last_message) this.#keep(last_message);
@@ -139,7 +137,10 @@ export class Conversation {
 
   /** Null if it takes the read position, or more history, to tell. */
   #count() {
-    if (!this.isMember || this.readSeq >= this.newestSeq) return NONE;
+    if (!this.isMember) return NONE;
+    // Joining again brings back what was unread on leaving, and only history tells of that.
+    if (this.historyVersion > 0 && !this.history) return null;
+    if (this.readSeq >= this.newestSeq) return NONE;
     if (!this.isReadSeqKnown) return null;
     if (this.history) {
       const after = Math.max(this.readSeq, this.history.floor - 1);

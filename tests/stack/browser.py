@@ -137,8 +137,8 @@ class Peer:
         mark = pb.MarkRead(conversation_id=conversation, read_seq=seq)
         return self.call(pb.MARK_READ, mark, pb.SessionDelta).unread.count
 
-    def create_group(self, *members):
-        create = pb.CreateGroup(client_group_id=str(members), members=map(str, members))
+    def create_group(self, *members, **fields):
+        create = pb.CreateGroup(client_group_id=str(members), members=map(str, members), **fields)
         return self.call(pb.CREATE_GROUP, create, pb.GroupCreated).conversation_id
 
     def leave(self, group):

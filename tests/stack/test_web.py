@@ -10,6 +10,7 @@ from itertools import count
 import pytest
 from playwright.sync_api import expect
 
+from qim_servers.wire import qim_pb2 as pb
 from qim_store import direct
 from tests.stack.browser import Peer, Relay, Tab, chromium
 from tests.stack.processes import SECRET, Serve, token
@@ -242,6 +243,17 @@ def test_a_group_is_created_joined_and_left(scene):
     expect(tab.draft).to_be_hidden()
     tab.press("Discard")
     expect(tab.bodies).to_have_text(["thanks"])
+
+
+def test_rejoining_a_group_with_shared_history_brings_back_its_badge(scene):
+    owner = scene.peer(scene.other)
+    group = owner.create_group(scene.me, shared_history=True)
+    owner.send(group, "unread")
+    scene.peer(scene.me).leave(group)
+    tab = scene.tab(scene.me)
+    expect(tab.row(group)).to_contain_text("no longer a member")
+    owner.call(pb.ADD_MEMBERS, pb.AddMembers(conversation_id=group, users=[str(scene.me)]))
+    expect(tab.badge(group)).to_have_text("1")
 
 
 def test_a_silent_connection_is_replaced_and_a_kicked_one_is_not(scene, context):
