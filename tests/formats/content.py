@@ -38,3 +38,13 @@ async def read_everything(im, cursors, retries):
         ack = await im.send(sender, conversation, body, client_message_id=key)
         found["retries"].append(ack.to_dict())
     return found
+
+
+def as_of(expected, found):
+    """`found`, without the fields that messages have gained since `expected` was written."""
+    if isinstance(expected, list) and isinstance(found, list) and len(expected) == len(found):
+        return list(map(as_of, expected, found))
+    if isinstance(expected, dict) and isinstance(found, dict):
+        names = found.keys() & expected.keys() if "message_id" in found else found
+        return {name: as_of(expected.get(name), found[name]) for name in names}
+    return found

@@ -10,7 +10,7 @@ import pytest
 import qim_store
 from qim_store.lsm._manifest import FORMAT_VERSION
 from tests.formats import cells
-from tests.formats.content import LASTING_OPTIONS, NOW, OPTIONS, read_everything
+from tests.formats.content import LASTING_OPTIONS, NOW, OPTIONS, as_of, read_everything
 from tests.lsm.support import engine_of, in_a_loop, url_of
 from tests.redis_lua import servers
 from tests.scylla.support import new_keyspace
@@ -27,7 +27,7 @@ async def test_a_stored_fixture_has_all_its_content(tmp_path, version):
     for _ in ("as it was stored", "after this version has rewritten it"):
         async with qim_store.open(url_of(tmp_path / "store"), clock=lambda: NOW, **OPTIONS) as im:
             found = await read_everything(im, expected["cursors"], expected["retries"])
-            assert found == expected["content"]
+            assert as_of(expected["content"], found) == expected["content"]
             await engine_of(im).tidy()
 
 
@@ -42,7 +42,7 @@ async def test_a_saved_redis_dataset_has_all_its_content(tmp_path):
         url = servers.url_of(instances)
         async with qim_store.open(url, clock=lambda: NOW, **LASTING_OPTIONS) as im:
             found = await read_everything(im, expected["cursors"], expected["retries"])
-    assert found == expected["content"]
+    assert as_of(expected["content"], found) == expected["content"]
 
 
 @in_a_loop
@@ -55,4 +55,4 @@ async def test_a_saved_keyspace_has_all_its_content(tmp_path):
         cells.load(session, fixture / "keyspace.json.gz")
         async with qim_store.open(url, log=log, clock=lambda: NOW, **LASTING_OPTIONS) as im:
             found = await read_everything(im, expected["cursors"], expected["retries"])
-    assert found == expected["content"]
+    assert as_of(expected["content"], found) == expected["content"]
