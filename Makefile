@@ -15,7 +15,7 @@ FUZZED := $(patsubst native/%.c,build/fuzz/objects/%.o,$(wildcard native/*.c))
 FUZZ_NEEDS := $(patsubst %,build/fuzz/%/fuzzer,$(filter kernels runs operations,$(TARGET))) \
 	$(if $(filter python,$(TARGET)),.venv/atheris)
 
-.PHONY: services services-stop scale-out proto
+.PHONY: services services-stop scale-out stack-kills proto
 .PHONY: build demo test lint test-install torture chaos scale sanitize fuzz need-clang need-redis need-chromium clean
 .SECONDARY: $(FUZZED) $(patsubst fuzz/%.c,build/fuzz/harness/%.o,$(wildcard fuzz/*.c))
 
@@ -61,6 +61,7 @@ test-install: build
 
 torture: build
 	$(BIN)/python -m tests.durability.torture --points 50000 --jobs 2
+	QIM_TEST_LONG=1 $(BIN)/pytest -q -n 2 tests/durability/test_faults.py tests/durability/test_syncs.py
 
 chaos: build need-redis
 	QIM_CHAOS_ROUNDS=20 $(BIN)/pytest -q -s tests/redis_lua/test_chaos.py
@@ -68,6 +69,10 @@ chaos: build need-redis
 # What is too long for `make test`: three Cassandra nodes, restores, every crash, a real trace.
 scale-out: build services
 	QIM_TEST_LONG=1 $(BIN)/pytest -q -rP tests/scale_out tests/*/test_scale_out.py $(ARGS)
+
+# The SDK through many more kills and rebuilds.
+stack-kills: build services
+	QIM_TEST_LONG=1 $(BIN)/pytest -q tests/stack/test_client_kills.py tests/stack/test_client_rebuild.py
 
 scale: build
 	$(BIN)/python benchmarks/scale.py
@@ -123,11 +128,14 @@ clean:
 	rm -rf .venv build dist *.egg-info $(CORE)
 
 # The dev extra includes the bench one. ARGS goes to `qim bench`, or to pytest.
-.PHONY: bench bench-kernels
+.PHONY: bench bench-kernels bench-stack
 bench: build
 	@mkdir -p build
 	$(BIN)/qim bench --store lsm://build/bench --peers \
 		--json build/bench.json --plot build/bench.png $(ARGS)
+
+bench-stack: build
+	$(BIN)/python benchmarks/stack.py $(ARGS)
 
 bench-kernels: build
 	$(BIN)/pytest -q benchmarks/test_kernels.py --benchmark-max-time=0.25 \

@@ -20,3 +20,9 @@ echo "From a wheel built from the sdist: $(basename dist/*-cp311-abi3-*.whl)"
 try from-wheel dist/*-cp311-abi3-*.whl
 echo "From a git URL"
 try from-git "git+file://$root"
+echo "With the server extra"
+from-wheel/bin/pip install --quiet "$(echo dist/*-cp311-abi3-*.whl)[server]"
+from-wheel/bin/qim loadgen --spawn --connections 10 --rate 50 --seconds 1 --json
+for part in web wire; do
+    diff -r -x __pycache__ {source,from-wheel/lib/python*/site-packages}/qim_servers/$part
+done

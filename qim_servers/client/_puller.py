@@ -7,6 +7,7 @@ rebuild only repeats it.
 
 import asyncio
 import copy
+from contextlib import suppress
 from functools import partial
 
 from qim_servers.client import _queries, _rules
@@ -21,6 +22,7 @@ from qim_store import CursorExpired, CursorInvalid, CursorRebased, QimError
 
 _PULL_LIMIT = 500
 _SESSIONS_LIMIT = 200
+_PROMPT_S = 0.1
 _PUSHES_MAX = 1_000  # waiting to be saved; the rest come by the pull alone
 _BACKFILL_LIMITS = (50, 200, *[500] * 8)  # together, twice what an unread count looks at
 
@@ -103,13 +105,22 @@ class Puller:
         return True
 
     async def _pull(self, link: Link) -> bool:
-        if self._pushes:
-            pushes, self._pushes = self._pushes, []
-            await self._store.save(lambda cache: cache.pushes(pushes))
-        request = pb.PullMailbox(cursor=self._cursor, limit=_PULL_LIMIT)
-        batch = await link.ask(pb.PULL_MAILBOX, request, pb.MailboxBatch)
+        # A prompt pull brings all that was pushed before it, and spares a transaction.
+        self._pushes, earlier = [], self._pushes
+        late = asyncio.get_running_loop().call_later(_PROMPT_S, self._save_pushes, earlier)
+        try:
+            request = pb.PullMailbox(cursor=self._cursor, limit=_PULL_LIMIT)
+            batch = await link.ask(pb.PULL_MAILBOX, request, pb.MailboxBatch)
+        finally:
+            late.cancel()
         await self._save(batch)
         return batch.has_more
+
+    def _save_pushes(self, pushes: list[pb.Event]) -> None:
+        if pushes:
+            with suppress(QimError):  # the pull meets a failing store too, and reports it
+                saved = self._store.save(lambda cache: cache.pushes(pushes))
+                saved.add_done_callback(asyncio.Future.exception)
 
     async def _save(self, batch: pb.MailboxBatch) -> None:
         await self._store.save(lambda cache: cache.batch(batch))

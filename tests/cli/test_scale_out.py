@@ -7,7 +7,7 @@ from confluent_kafka.admin import AdminClient
 
 from tests.cli.test_replay import CLEAN, COLLEGE_MESSAGES, TRACE
 from tests.kafka.support import client_config, drop_topics
-from tests.scale_out.support import only_when_long
+from tests.long import only_when_long
 from tests.scylla.support import session_of
 from tests.services.shared import kafka_url, redis_url, scylla_url
 

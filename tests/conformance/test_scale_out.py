@@ -5,8 +5,8 @@ import pytest
 from qim_store._pipeline import archiver
 from qim_store.testing import Conformance
 from tests.kafka.support import drop_topics
+from tests.long import LONG
 from tests.redis_lua.servers import running, url_of
-from tests.scale_out.support import LONG
 from tests.scylla.support import forget_store
 from tests.services.shared import kafka_url, scylla_url
 

@@ -12,6 +12,7 @@ from tests.durability.faults import KINDS, Scenario
 from tests.durability.ledger import Ledger
 from tests.durability.setups import Setup
 from tests.durability.simulation import simulate
+from tests.long import only_when_long
 
 CHAT = direct(1, 2)
 
@@ -27,7 +28,9 @@ def test_a_new_store(kind, persistent):
 
 
 @each_kind
-@once_and_for_good
+@pytest.mark.parametrize(
+    "persistent", [False, pytest.param(True, marks=only_when_long)], ids=["once", "for good"]
+)
 def test_recovery_then_flushes_and_merges(kind, persistent):
     setup = Setup(memtable_size=4_096, cache_size=1_024)
     # The name is the seed. With this one, closing finds something to flush.

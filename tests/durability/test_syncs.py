@@ -8,6 +8,7 @@ import pytest
 from qim_store.lsm._os_disk import OsDisk
 from tests.durability.crash import CrashFailure, Explorer
 from tests.durability.sync_sites import sync_sites
+from tests.long import only_when_long
 
 SITES = sync_sites()
 
@@ -18,6 +19,7 @@ def _crash_test(sabotage):
         Explorer(seed, sabotage).explore()
 
 
+@only_when_long
 @pytest.mark.parametrize("site", SITES, ids=lambda site: site.name)
 def test_the_crash_test_fails_without(site):
     with pytest.raises(CrashFailure):

@@ -13,9 +13,9 @@ from qim_store.testing.harness import Suite
 from qim_store.testing.messenger.cursors import CursorSuite
 from tests.chaos.rig import Rig, check_nothing_is_lost_or_repeated
 from tests.chaos.worker import USERS
+from tests.long import LONG, only_when_long
 from tests.lsm.support import in_a_loop
 from tests.redis_lua.servers import url_of
-from tests.scale_out.support import LONG, only_when_long
 from tests.services.cassandra_node import Cassandra, ring
 from tests.services.kafka_broker import Kafka
 

@@ -4,9 +4,9 @@ import pytest
 
 from qim_store.testing.harness import Suite
 from tests.kafka.support import drop_topics
+from tests.long import LONG
 from tests.pipeline.conftest import timers  # noqa: F401
 from tests.pipeline.crashing import WRITES, crash_at_each_call
-from tests.scale_out.support import LONG
 from tests.services.shared import kafka_url, scylla_url
 
 

@@ -1,7 +1,6 @@
 """SIGKILL under load, of the server and of a client: nothing is lost, repeated or reordered."""
 
 import asyncio
-import os
 import random
 import sys
 from collections import defaultdict
@@ -9,6 +8,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from qim_store import Event, direct
+from tests.long import LONG
 from tests.stack.client_support import (
     UNLIMITED,
     connect,
@@ -21,7 +21,7 @@ from tests.stack.client_support import (
 )
 from tests.stack.processes import Serve, token
 
-KILLS = 15 if os.environ.get("QIM_TEST_LONG") else 3
+KILLS = 15 if LONG else 3
 MESSAGES_MAX = 5_000
 
 

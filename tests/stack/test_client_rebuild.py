@@ -1,7 +1,6 @@
 """Local unread against the server's, and rebuilds after an expired cursor or a wipe."""
 
 import asyncio
-import os
 import random
 from contextlib import AsyncExitStack, suppress
 from datetime import timedelta
@@ -14,6 +13,7 @@ from qim_servers.net.dialing import Endpoint, dial
 from qim_servers.wire import payloads
 from qim_servers.wire import qim_pb2 as pb
 from qim_store import Conflict, NotFound, OutcomeUnknown, PermissionDenied, Unread, direct
+from tests.long import LONG
 from tests.stack.client_support import (
     UNLIMITED,
     connect,
@@ -29,7 +29,7 @@ from tests.stack.processes import Serve, token
 
 OURS = direct(1, 2)
 MAILBOX_ENTRIES = 20
-SEEDS = range(20 if os.environ.get("QIM_TEST_LONG") else 2)
+SEEDS = range(20 if LONG else 2)
 
 
 @pytest.fixture(scope="module")

@@ -26,7 +26,7 @@ def store(url: StoreUrl) -> AbstractContextManager[Scratch]:
     """A store like the one at `url`, which is gone when the block ends."""
     if url.scheme not in _MAKERS:
         known = ", ".join(f"{scheme}://" for scheme in _MAKERS)
-        raise CommandError(f"can't make a scratch store in {url}: bench takes {known}")
+        raise CommandError(f"can't make a scratch store in {url}: use one of {known}")
     return _MAKERS[url.scheme](url)
 
 
