@@ -242,8 +242,8 @@ def test_a_peer_that_skips_deduplication_fails(bench, lsm, no_redis, monkeypatch
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
-        ("--store nosuch://ann:hunter2@host/0", "bench takes lsm://, memory://"),
-        ("--store nosuch://host?password=hunter2", "bench takes lsm://, memory://"),
+        ("--store nosuch://ann:hunter2@host/0", "use one of lsm://, memory://"),
+        ("--store nosuch://host?password=hunter2", "use one of lsm://, memory://"),
         ("--store memory://?password=hunter2", "no option"),
         ("--store lsm://", "needs a directory"),
         ("--store lsm://./new?cache_size=lots", "cache_size"),
