@@ -172,6 +172,19 @@ async def test_who_may_change_a_group(stack, tenant):
         assert (await b.ask(create)).conversation_id != name
 
 
+async def test_a_groups_push_differs_for_the_sender_and_the_mentioned(stack, tenant):
+    async with (
+        logged_in(stack.one.url, A, tenant) as a,
+        logged_in(stack.one.url, B, tenant) as b,
+        logged_in(stack.one.url, C, tenant) as c,
+    ):
+        create = pb.CreateGroup(client_group_id="team", members=["2", str(C)])
+        await a.say((await a.ask(create)).conversation_id, "@2", "k", mentions=["2"])
+        events = [event for device in (a, b, c) for event in await device.pushed()]
+        found = [(event.message.client_message_id, event.mentioned) for event in events]
+        assert found == [("k", False), ("", True), ("", False)]
+
+
 async def test_typing_reaches_the_others_only(stack, tenant):
     async with (
         logged_in(stack.one.url, A, tenant) as a,
