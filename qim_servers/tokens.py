@@ -79,6 +79,8 @@ def _read(claims: dict[str, object]) -> Claims:
     tenant, device, expires_at = claims.get("tenant", 0), claims.get("device"), claims.get("exp")
     if not isinstance(expires_at, int | float):
         raise InvalidArgument("it needs an exp claim, in Unix seconds")
+    if "aud" in claims:
+        raise InvalidArgument("its aud claim says that it is for another service")
     if not isinstance(device, str | None):
         raise InvalidArgument("its device claim must be a string")
     return Claims(

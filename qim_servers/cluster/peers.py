@@ -40,9 +40,10 @@ class Link:
         self.caller = caller
         self.listing = listing
 
-    async def execute(self, calls: Sequence[Call]) -> list[Reply]:
+    async def execute(self, calls: Sequence[Call], not_after_ms: int) -> list[Reply]:
         """Raises Unavailable if none was made, and OutcomeUnknown if some may have been."""
-        return rpc.unpack_replies(await self.caller.request(internal.CALLS, rpc.pack_calls(calls)))
+        reply = self.caller.request(internal.CALLS, rpc.pack_calls(calls, not_after_ms))
+        return rpc.unpack_replies(await reply)
 
     async def confirm(self, replies: Iterable[asyncio.Future[bytes]]) -> bool:
         """Whether they all came in time. If not, the link is cut, and made again later."""

@@ -46,8 +46,8 @@ def unpack_presence(payload: bytes) -> list[Login]:
     return [Login(c.tenant, c.user, c.device, c.session_epoch) for c in changes]
 
 
-def pack_calls(calls: Iterable[Call]) -> bytes:
-    packed = rpc.Calls()
+def pack_calls(calls: Iterable[Call], not_after_ms: int) -> bytes:
+    packed = rpc.Calls(not_after_ms=not_after_ms)
     for call in calls:
         payload = call.request.SerializeToString()
         packed.calls.add(tenant=call.tenant, user=call.user, opcode=call.opcode, payload=payload)
@@ -55,12 +55,12 @@ def pack_calls(calls: Iterable[Call]) -> bytes:
 
 
 def unpack_calls(payload: bytes) -> list[Call]:
-    calls = []
-    for call in payloads.parse(rpc.Calls, payload).calls:
+    calls, lot = [], payloads.parse(rpc.Calls, payload)
+    for call in lot.calls:
         if call.opcode not in WRITES:
             raise ProtocolViolation(f"opcode {call.opcode:#06x} is not a writer's")
         request = payloads.parse(WRITES[call.opcode], own := call.payload)
-        calls.append(Call(call.tenant, call.user, call.opcode, request, len(own)))
+        calls.append(Call(call.tenant, call.user, call.opcode, request, len(own), lot.not_after_ms))
     return calls
 
 

@@ -18,10 +18,10 @@ from qim_store._model.constants import KIB, MIB
 UNAUTHENTICATED_MAX_BYTES = 32 * KIB
 BACKLOG_MAX_BYTES = 16 * MIB
 _SILENT_INTERVALS_MAX = 2.5
-_INTAKE_BYTES = 16 * MIB  # between two sweeps; then the socket is not read until the next
+_INTAKE_BYTES = 8 * MIB  # between two sweeps; then the socket is not read until the next
 _FRAME_COST_BYTES = KIB
 _UNSENT_MAX_BYTES = MIB  # below the backlog, where only a WebSocket's pongs can pile up
-_HTTP_FIRST_BYTE = b"G"
+_HTTP_FIRST_BYTES = b"CDGHOPT"  # of its methods. A frame starts with Q.
 
 Errand = Callable[[], Awaitable[None]]
 
@@ -45,7 +45,6 @@ class Connection(Channel):
     __slots__ = (
         "_heard_s",
         "_intake",
-        "_is_throttled",
         "_opened_s",
         "_owner",
         "allowance",
@@ -64,7 +63,6 @@ class Connection(Channel):
         self._owner = owner
         self._opened_s = self._heard_s = monotonic()
         self._intake = 0
-        self._is_throttled = False
         self.login: Login | None = None
         self.is_ready = False  # AUTH_OK has been sent
         self.unanswered = 0
@@ -81,7 +79,7 @@ class Connection(Channel):
 
     def data_received(self, data: bytes) -> None:
         if not self.is_ready:
-            if not self._intake and data.startswith(_HTTP_FIRST_BYTE):
+            if not self._intake and data[0] in _HTTP_FIRST_BYTES:
                 self.websocket = self._owner.upgrade(self)
             self._intake += len(data)
             if self._intake > UNAUTHENTICATED_MAX_BYTES:
@@ -94,16 +92,12 @@ class Connection(Channel):
             self.abort()
         if self.is_ready and self.is_open:
             self._heard_s = monotonic()
-            self._intake += len(data)
-            if self.websocket is not None:
-                self._intake += _FRAME_COST_BYTES * self.websocket.messages
-            if self._intake > _INTAKE_BYTES and not self._is_throttled:
-                self._is_throttled = True
-                self.transport.pause_reading()
+            messages = 0 if self.websocket is None else self.websocket.messages
+            self._charge(len(data) + _FRAME_COST_BYTES * messages)
 
     def frame_received(self, opcode: int, request_id: int, payload: bytes) -> None:
         if self.is_ready:
-            self._intake += _FRAME_COST_BYTES + len(payload)
+            self._charge(_FRAME_COST_BYTES + len(payload))
         self._owner.handle(self, opcode, request_id, payload)
 
     def backlog_grew(self, backlog: frames.Backlog) -> None:
@@ -125,6 +119,9 @@ class Connection(Channel):
             self.abort()
         else:
             self._intake = 0
-            if self._is_throttled and self.is_open:
-                self._is_throttled = False
-                self.transport.resume_reading()
+            self.resume_reading()
+
+    def _charge(self, size: int) -> None:
+        self._intake += size
+        if self._intake > _INTAKE_BYTES:
+            self.pause_reading()

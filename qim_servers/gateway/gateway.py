@@ -30,6 +30,7 @@ from qim_store._model.urls import Address
 _SWEEP_EVERY_S = 1.0
 _SWEPT_IN_A_TURN = 2_000
 _ACCEPT_BACKLOG = 4_096
+_SURPLUS_CONNECTIONS = 1_024  # let in only to be told, on their own transport, that it is full
 _GOODBYE_S = 2.5
 
 
@@ -82,8 +83,8 @@ class Gateway:
         await self.peers.close()
 
     def opened(self, connection: Connection) -> None:
-        if len(self._connections) >= self.settings.max_connections:
-            connection.close(Overloaded("this gateway has all the connections that it takes"))
+        if len(self._connections) >= self.settings.max_connections + _SURPLUS_CONNECTIONS:
+            connection.abort()
         else:
             self._connections.add(connection)
 
@@ -124,6 +125,8 @@ class Gateway:
 
     def _log_in(self, connection: Connection, request_id: int, request: pb.Auth) -> None:
         try:
+            if len(self._connections) > self.settings.max_connections:
+                raise Overloaded("this gateway has all the connections that it takes; try again")
             login = self._logins.admit(connection, request)
         except QimError as error:
             opcode, payload = refusal(error)

@@ -17,6 +17,8 @@ from qim_store._messenger.host import Host
 from qim_store._model.constants import MEMBERSHIP_BROADCAST_MAX, PAGE_MAX_ITEMS
 
 PAGE_BODY_BYTES: Final = MAX_FRAME_BYTES // 2
+# A frame of another stream, of a little over 1 MiB, may be unfinished at the same time.
+_PAGE_MAX_BYTES = MAX_FRAME_BYTES * 11 // 16
 _PAGE_ITEMS = 1_000
 
 READS: Final[dict[int, type[Payload]]] = {
@@ -109,10 +111,10 @@ class Reader:
 
 
 async def _fitting(page: Callable[[int], Awaitable[_Page]], limit: int) -> bytes:
-    """The store bounds a page's bodies. Metadata and mentions can still overflow a frame."""
+    """The store bounds a page's messages. Lists of members can still overflow a frame."""
     while True:
         batch, items = await page(limit)
         packed = batch.SerializeToString()
-        if len(packed) <= MAX_FRAME_BYTES or len(items) <= 1:
+        if len(packed) <= _PAGE_MAX_BYTES or len(items) <= 1:
             return packed
         limit = max(1, len(items) * PAGE_BODY_BYTES // len(packed))

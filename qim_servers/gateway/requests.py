@@ -22,14 +22,24 @@ from qim_servers.wire.errors import ProtocolViolation
 from qim_servers.writer.calls import DONE, WRITES, Call, refusal
 from qim_store import InvalidArgument, Overloaded, QimError, Unavailable
 from qim_store._model import checks
-from qim_store._model.constants import KIB
+from qim_store._model.constants import BODY_MAX_BYTES, GROUP_MAX_MEMBERS, KIB, MENTIONS_MAX
 
 UNANSWERED_MAX = 1_024
-_ERRAND_MAX_BYTES = 4 * KIB
+_SMALL_MAX_BYTES = 8 * KIB
 _READS_AT_ONCE = 256  # each may hold a few frames' worth of bodies
 
 _KINDS = {**WRITES, **READS, pb.ROOM_LEAVE: pb.RoomLeave}
 _ERRANDS = {*READS, pb.MARK_READ, pb.ROOM_JOIN, pb.ROOM_LEAVE}
+_WITH_BODY_BYTES = BODY_MAX_BYTES + 256 * KIB
+_WITH_MEMBERS_BYTES = 22 * GROUP_MAX_MEMBERS
+# The size of a request that may be large, and its list of users with the most that it may have.
+_LARGE: dict[int, tuple[int, str, int]] = {
+    pb.SEND_MESSAGE: (_WITH_BODY_BYTES, "mentions", MENTIONS_MAX),
+    pb.EDIT_MESSAGE: (_WITH_BODY_BYTES, "", 0),
+    pb.CREATE_GROUP: (_WITH_MEMBERS_BYTES, "members", GROUP_MAX_MEMBERS),
+    pb.ADD_MEMBERS: (_WITH_MEMBERS_BYTES, "users", GROUP_MAX_MEMBERS),
+    pb.REMOVE_MEMBERS: (_WITH_MEMBERS_BYTES, "users", GROUP_MAX_MEMBERS),
+}
 
 
 class Requests:
@@ -47,7 +57,7 @@ class Requests:
         answer = partial(connection.answer, request_id)
         connection.unanswered += 1
         try:
-            if (kind := _KINDS.get(opcode)) is None:
+            if opcode not in _KINDS:
                 raise InvalidArgument(f"opcode {opcode:#06x} is not a request of this server's")
             if self.are_refused:
                 raise Unavailable("the server is shutting down; connect again")
@@ -55,10 +65,7 @@ class Requests:
                 raise Overloaded(f"{UNANSWERED_MAX:,} requests are unanswered; wait for some")
             if opcode not in _ERRANDS:
                 connection.allowance.spend_message(monotonic())
-            elif len(payload) > _ERRAND_MAX_BYTES:
-                fix = "Pass names, cursors and tokens back unchanged."
-                raise checks.too_large(kind.__name__, len(payload), _ERRAND_MAX_BYTES, "bytes", fix)
-            request: Any = payloads.parse(kind, payload)
+            request = _parse(opcode, payload)
             call = Call(login.tenant, login.user, opcode, request, len(payload))
             if opcode in _ERRANDS:
                 self._queue(connection, partial(self._run, connection, login, call, answer))
@@ -116,3 +123,17 @@ class Requests:
             if is_new and not has_joined:
                 self._audiences.leave(*place)
             self._audiences.end_join(*place)
+
+
+def _parse(opcode: int, payload: bytes) -> Any:
+    """A list of empty names parses to twenty times its size, so none is left waiting."""
+    kind = _KINDS[opcode]
+    if len(payload) <= _SMALL_MAX_BYTES:
+        return payloads.parse(kind, payload)
+    most_bytes, field, most_users = _LARGE.get(opcode, (_SMALL_MAX_BYTES, "", 0))
+    if len(payload) > most_bytes:
+        raise checks.too_large(kind.__name__, len(payload), most_bytes, "bytes", "Send less.")
+    request: Any = payloads.parse(kind, payload)
+    if field and (count := len(getattr(request, field))) > most_users:
+        raise checks.too_large(field, count, most_users, "users", "List fewer.")
+    return request

@@ -54,7 +54,8 @@ class Site:
 
         def answer(request: Request | Response) -> None:
             assert isinstance(request, Request)
-            protocol.send_response(self._respond(protocol, request))
+            if not protocol.eof_sent:  # as it is if junk came along with the request
+                protocol.send_response(self._respond(protocol, request))
 
         return websocket.WebSocket(protocol, channel.transport, answer)
 

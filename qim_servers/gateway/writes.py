@@ -1,6 +1,7 @@
 """Takes clients' writes to a writer, in batches."""
 
 import asyncio
+import time
 from collections.abc import Callable, Collection, Sequence
 
 from qim_servers.cluster import rpc
@@ -14,6 +15,8 @@ from qim_store import OutcomeUnknown, Overloaded, Unavailable
 from qim_store._model.constants import MIB
 from qim_store._pipeline.sharing import first_choice
 
+_DEADLINE_S = 5.0
+_CLOCK_GRAIN_S = 0.01
 _WAITING_MAX_BYTES = 256 * MIB
 _CALL_OVERHEAD_BYTES = 2_048
 _LARGE_REPLY_COST_BYTES = 64 << 10  # so that a lot's replies, of up to 1 MiB each, fit in a frame
@@ -68,22 +71,36 @@ class Writes:
     async def _execute(
         self, name: bytes, jobs: list[_Job], failed: Collection[bytes], *, in_doubt: bool
     ) -> None:
-        writer = self._own if name == self._identity else self._peers.links.get(name)
+        calls, not_after_s = [call for call, _ in jobs], time.time() + _DEADLINE_S
         try:
-            if writer is None:
+            if self._own is not None and name == self._identity:
+                replies = await self._own.execute(calls)
+            elif (link := self._peers.links.get(name)) is not None:
+                replies = await link.execute(calls, int(1000 * not_after_s))
+            else:
                 raise Unavailable("its link has ended")
-            replies = await writer.execute([call for call, _ in jobs])
         except Unavailable:
             await self._route(jobs, [*failed, name], in_doubt=in_doubt)
         except OutcomeUnknown:
-            once = [job for job in jobs if not job[0].is_repeatable]
-            self._answer(once, [_DOUBT] * len(once), in_doubt=False)
-            if again := [job for job in jobs if job[0].is_repeatable]:
-                await self._route(again, [*failed, name], in_doubt=True)
+            # A writer that is only stalled may still do these, until their deadline.
+            held = [job for job in jobs if job[0].could_undo]
+            rest = [job for job in jobs if not job[0].could_undo]
+            await asyncio.gather(
+                self._fall_back(rest, [*failed, name], 0),
+                self._fall_back(held, [*failed, name], not_after_s - time.time()),
+            )
         except Exception as error:
             self._answer(jobs, [refusal(expected(error))] * len(jobs), in_doubt=in_doubt)
         else:
             self._answer(jobs, replies, in_doubt=in_doubt)
+
+    async def _fall_back(self, jobs: list[_Job], failed: Collection[bytes], wait_s: float) -> None:
+        if jobs:
+            await asyncio.sleep(wait_s + _CLOCK_GRAIN_S if wait_s > 0 else 0)
+        once = [job for job in jobs if not job[0].is_repeatable]
+        self._answer(once, [_DOUBT] * len(once), in_doubt=False)
+        if again := [job for job in jobs if job[0].is_repeatable]:
+            await self._route(again, failed, in_doubt=True)
 
     def _answer(self, jobs: Sequence[_Job], replies: Sequence[Reply], *, in_doubt: bool) -> None:
         for (call, answer), reply in zip(jobs, replies, strict=True):

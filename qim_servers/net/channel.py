@@ -2,7 +2,9 @@
 
 import asyncio
 import socket
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import cast
 
 from qim_servers.net.websocket import WebSocket
@@ -23,7 +25,7 @@ _TCP_OPTIONS = {
 class Channel(asyncio.Protocol):
     """Sending never waits: what the socket can't take goes to a backlog, which its owner bounds."""
 
-    __slots__ = ("_backlog", "_drained", "decoder", "is_open", "transport", "websocket")
+    __slots__ = ("_backlog", "_drained", "_unread", "decoder", "is_open", "transport", "websocket")
     transport: asyncio.Transport
 
     def __init__(self, limit: int = frames.MAX_FRAME_BYTES) -> None:
@@ -32,6 +34,7 @@ class Channel(asyncio.Protocol):
         self.is_open = False
         self._backlog: frames.Backlog | None = None  # None while the socket keeps up
         self._drained: asyncio.Event | None = None  # None unless writing is paused
+        self._unread: Iterator[frames.Frame] | None = None  # None unless reading is paused
 
     def frame_received(self, opcode: int, request_id: int, payload: bytes) -> None:
         """A QimError from here goes to `refuse`."""
@@ -105,12 +108,37 @@ class Channel(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if not self.is_open:
             return
-        try:
-            if self.websocket is not None:
+        if self.websocket is not None:
+            try:
                 data = self.websocket.unwrap(data)
-            for frame in self.decoder.feed(data):
+            except QimError as error:
+                self.refuse(error)
+                return
+        if self._unread is None:
+            self._dispatch(self.decoder.feed(data))
+        else:
+            self._unread = chain(self._unread, self.decoder.feed(data))
+
+    def pause_reading(self) -> None:
+        """At once: the frames left in this read are not even expanded."""
+        if self._unread is None and self.is_open:
+            self._unread = iter(())
+            self.transport.pause_reading()
+
+    def resume_reading(self) -> None:
+        if self._unread is not None and self.is_open:
+            unread, self._unread = self._unread, None
+            self.transport.resume_reading()
+            self._dispatch(unread)
+
+    def _dispatch(self, incoming: Iterator[frames.Frame]) -> None:
+        try:
+            for frame in incoming:
                 self.frame_received(*frame)
                 if not self.is_open:
+                    break
+                if self._unread is not None:
+                    self._unread = incoming
                     break
         except QimError as error:
             self.refuse(error)

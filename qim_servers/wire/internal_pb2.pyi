@@ -57,7 +57,7 @@ class Presence(_message.Message):
     def __init__(self, changes: _Optional[_Iterable[_Union[Presence.Change, _Mapping]]] = ...) -> None: ...
 
 class Calls(_message.Message):
-    __slots__ = ("calls",)
+    __slots__ = ("calls", "not_after_ms")
     class Call(_message.Message):
         __slots__ = ("tenant", "user", "opcode", "payload")
         TENANT_FIELD_NUMBER: _ClassVar[int]
@@ -70,8 +70,10 @@ class Calls(_message.Message):
         payload: bytes
         def __init__(self, tenant: _Optional[int] = ..., user: _Optional[int] = ..., opcode: _Optional[int] = ..., payload: _Optional[bytes] = ...) -> None: ...
     CALLS_FIELD_NUMBER: _ClassVar[int]
+    NOT_AFTER_MS_FIELD_NUMBER: _ClassVar[int]
     calls: _containers.RepeatedCompositeFieldContainer[Calls.Call]
-    def __init__(self, calls: _Optional[_Iterable[_Union[Calls.Call, _Mapping]]] = ...) -> None: ...
+    not_after_ms: int
+    def __init__(self, calls: _Optional[_Iterable[_Union[Calls.Call, _Mapping]]] = ..., not_after_ms: _Optional[int] = ...) -> None: ...
 
 class Replies(_message.Message):
     __slots__ = ("replies",)

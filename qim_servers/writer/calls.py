@@ -31,6 +31,7 @@ class Call(Struct, gc=False):
     opcode: int
     request: Any  # the payload that WRITES names
     size: int
+    not_after_ms: int = 0
 
     @property
     def affinity(self) -> bytes:
@@ -42,6 +43,11 @@ class Call(Struct, gc=False):
         else:
             name = self.request.conversation_id
         return f"{self.tenant} {name}".encode()
+
+    @property
+    def could_undo(self) -> bool:
+        """Whether doing it late could undo a later call."""
+        return self.opcode in (pb.EDIT_MESSAGE, pb.ADD_MEMBERS, pb.REMOVE_MEMBERS)
 
     @property
     def is_repeatable(self) -> bool:

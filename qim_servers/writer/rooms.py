@@ -1,7 +1,7 @@
 """Rooms: the last few messages of each, in memory."""
 
 import secrets
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 
 from qim_servers.wire import payloads
 from qim_servers.wire import qim_pb2 as pb
@@ -18,24 +18,25 @@ _MESSAGE_OVERHEAD_BYTES = 48
 class _Room:
     __slots__ = ("epoch", "last_seq", "ring", "size")
 
-    def __init__(self) -> None:
-        self.epoch = 1 + secrets.randbelow(CONVERSATION_SEQ_LIMIT - 1)
-        self.last_seq = 0
-        self.size = _ROOM_OVERHEAD_BYTES
+    def __init__(self, epoch: int) -> None:
+        self.epoch = epoch
+        self.last_seq = self.size = 0
         # Each is a RoomBatch of one message. Joined, they are a RoomBatch of them all.
         self.ring: deque[bytes] = deque()
 
 
 class Rooms:
-    """Over `max_bytes`, the room that has been idle longest is forgotten."""
+    """Over `max_bytes`, the tenant that uses most loses the room that has been idle longest."""
 
     def __init__(self, max_bytes: int = _ALL_ROOMS_MAX_BYTES) -> None:
-        self._rooms: OrderedDict[tuple[int, str], _Room] = OrderedDict()
+        self._rooms: dict[int, OrderedDict[str, _Room]] = {}
+        self._used: Counter[int] = Counter()
+        self._epoch = 1 + secrets.randbelow(CONVERSATION_SEQ_LIMIT // 2)  # of the next new room
         self._free_bytes = max_bytes
 
     def recent(self, tenant: int, request: pb.RoomJoin) -> bytes:
-        """A RoomBatch of what the joiner lacks."""
-        room = self._room(tenant, request.room)
+        """A RoomBatch of what the joiner lacks. Joining takes no memory."""
+        room = self._find(tenant, request.room)
         seen = request.after_seq if request.room_epoch == room.epoch else 0
         skipped = max(0, len(room.ring) - (room.last_seq - seen))
         return _heading(request.room, room) + b"".join(list(room.ring)[skipped:])
@@ -46,29 +47,37 @@ class Rooms:
         if (size := len(body.encode() if isinstance(body, str) else body)) > BODY_MAX_BYTES:
             fix = "Send it in a conversation."
             raise checks.too_large("a room message", size, BODY_MAX_BYTES, "bytes", fix)
-        room, batch = self._room(tenant, request.room), pb.RoomBatch()
+        room, batch = self._find(tenant, request.room), pb.RoomBatch()
         room.last_seq += 1
         message = batch.messages.add(room_seq=room.last_seq, sender=str(sender), created_ms=now_ms)
         payloads.pack_body(message, body)
         room.ring.append(packed := batch.SerializeToString())
         full = len(room.ring) > RING_MESSAGES
         growth = len(packed) + (-len(room.ring.popleft()) if full else _MESSAGE_OVERHEAD_BYTES)
+        growth += 0 if room.size else _ROOM_OVERHEAD_BYTES
         room.size += growth
-        self._take(growth)
+        rooms = self._rooms.setdefault(tenant, OrderedDict())
+        rooms[request.room] = room
+        rooms.move_to_end(request.room)
+        self._take(tenant, growth)
         return _heading(request.room, room) + packed
 
-    def _room(self, tenant: int, name: str) -> _Room:
+    def _find(self, tenant: int, name: str) -> _Room:
         checks.label("room", name)
-        if (room := self._rooms.get(key := (tenant, name))) is None:
-            room = self._rooms[key] = _Room()
-            self._take(room.size)
-        self._rooms.move_to_end(key)
-        return room
+        rooms = self._rooms.get(tenant)
+        return rooms[name] if rooms and name in rooms else _Room(self._epoch)
 
-    def _take(self, size: int) -> None:
+    def _take(self, tenant: int, size: int) -> None:
+        self._used[tenant] += size
         self._free_bytes -= size
-        while self._free_bytes < 0 and len(self._rooms) > 1:
-            self._free_bytes += self._rooms.popitem(last=False)[1].size
+        while self._free_bytes < 0:
+            ((largest, _),) = self._used.most_common(1)
+            _, room = self._rooms[largest].popitem(last=False)
+            self._used[largest] -= room.size
+            self._free_bytes += room.size
+            self._epoch += 1  # so that it can't come back under its old one
+            if not self._rooms[largest]:
+                del self._rooms[largest], self._used[largest]
 
 
 def _heading(name: str, room: _Room) -> bytes:

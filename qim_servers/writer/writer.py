@@ -68,7 +68,7 @@ class Writer:
 
     async def _other(self, call: Call, index: int, replies: list[Reply]) -> None:
         try:
-            im = self._host.messenger.tenant(call.tenant)
+            im = self._host.until(call.tenant, call.not_after_ms)
             replies[index] = await self._handlers[call.opcode](im, call, call.request)
         except Exception as error:
             replies[index] = refusal(expected(error))

@@ -47,6 +47,10 @@ class Host:
         await pipeline.start_workers()
         await (pipeline.settle() if _DELIVERY_STAGES.issubset(stages) else pipeline.replayed())
 
+    def until(self, tenant: int, not_after_ms: int) -> Messenger:
+        """The tenant's view, in which edits and changes of members fail after this Unix time."""
+        return Messenger(self._core, tenant, not_after_ms)
+
     async def attend(self, note: bytes, ttl_s: float) -> dict[bytes, bytes]:
         """Be listed with this note for so long. Returns the others' notes, by identity."""
         owners = await self._core.stores.registry.attend(

@@ -17,6 +17,7 @@ from qim_store.contracts import MessageStore
 
 _EXPIRED_SKIPS_MAX = 100_000
 _SKIP_STEP = 1_024
+_MENTION_BYTES = 24  # as decimal text
 
 
 class Walk:
@@ -86,6 +87,8 @@ async def with_bodies(
     for record in records:
         if record is not None:
             size += record.body_size
+            if record.metadata or record.mentions:
+                size += len(record.metadata or b"") + _MENTION_BYTES * len(record.mentions)
             if size > core.page_max_body_bytes:
                 break
             if record.body is None:

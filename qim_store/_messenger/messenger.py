@@ -59,8 +59,9 @@ class Messenger:
     effect, so give a send a `client_message_id` if you mean to retry it.
     """
 
-    def __init__(self, core: Core, tenant: int = 0) -> None:
+    def __init__(self, core: Core, tenant: int = 0, not_after_ms: int = 0) -> None:
         self._core = core
+        self._not_after_ms = not_after_ms
         self._tenant = tenant
 
     def tenant(self, tenant_id: int) -> "Messenger":
@@ -133,7 +134,9 @@ class Messenger:
         if if_revision is not None:
             checks.sequence("if_revision", if_revision)
         checks.sequence("seq", seq)
-        command = Revise(key, user, seq, data, isinstance(body, str), if_revision)
+        command = Revise(
+            key, user, seq, data, isinstance(body, str), if_revision, self._not_after_ms
+        )
         record = cast(MessageRecord, await self._commit(command, len(data)))
         return views.message(record, user, ids.conversation_id(key))
 
@@ -315,7 +318,8 @@ class Messenger:
         key, packed = self._group(conversation), checks.member_set("users", users)
         if actor is not None:
             checks.identifier("actor", actor)
-        await self._commit(ChangeMembers(key, packed, joining, actor), len(packed))
+        command = ChangeMembers(key, packed, joining, actor, self._not_after_ms)
+        await self._commit(command, len(packed))
 
     async def _next_page(self, user: int, cursor: str | None, device: str) -> SyncPage:
         while True:

@@ -67,6 +67,7 @@ class Revise(Struct):
     body: bytes | None = None
     is_text: bool = False
     if_revision: int | None = None
+    not_after_ms: int = 0  # 0: no deadline
 
 
 class CreateGroup(Struct):
@@ -81,6 +82,7 @@ class ChangeMembers(Struct):
     users: bytes
     joining: bool
     actor: int | None = None
+    not_after_ms: int = 0
 
 
 Command = Send | Revise | CreateGroup | ChangeMembers

@@ -14,7 +14,14 @@ from qim_store._model import ids, users, visibility
 from qim_store._model.commands import ChangeMembers, CreateGroup, Revise, Send
 from qim_store._model.commit import Commit
 from qim_store._model.constants import GROUP_MAX_MEMBERS, MEMBERSHIP_BROADCAST_MAX
-from qim_store._model.errors import Conflict, NotFound, PayloadTooLarge, PermissionDenied, QimError
+from qim_store._model.errors import (
+    Conflict,
+    NotFound,
+    PayloadTooLarge,
+    PermissionDenied,
+    QimError,
+    Unavailable,
+)
 from qim_store._model.records import (
     MESSAGE,
     Claim,
@@ -101,6 +108,7 @@ class Planner:
     def revise(
         self, command: Revise, access: visibility.Access, target: MessageRecord | None
     ) -> Plan:
+        self._check_deadline(command)
         if command.body is not None and not access.is_member:
             raise visibility.not_a_member(command.user, command.conversation)
         if (
@@ -138,11 +146,20 @@ class Planner:
         return None, [None]
 
     def change_members(self, command: ChangeMembers, head: Head, members: bytes) -> Plan:
+        self._check_deadline(command)
         _check_actor(command, head, members)
         select = users.difference if command.joining else users.intersection
         if changed := select(command.users, members):
             return self._transition(command, head, changed, joined=command.joining)
         return None, [None]
+
+    def _check_deadline(self, command: Revise | ChangeMembers) -> None:
+        """A writer that wakes from a stall must not undo what its caller has done since.
+
+        If it stalls after this, a later change has replaced the head, and it plans again.
+        """
+        if 0 < command.not_after_ms < self._now_ms:
+            raise Unavailable("this change waited too long, and was not made; try again")
 
     def _transition(
         self, command: CreateGroup | ChangeMembers, head: Head, changed: bytes, *, joined: bool

@@ -293,7 +293,7 @@ async def test_bad_arguments_are_answered_and_the_connection_goes_on(stack, tena
             (pb.RecallMessage(conversation_id=AB, conversation_seq=9), NotFound, "no message"),
             (pb.MarkRead(conversation_id=AB, read_seq=2**64 - 1), InvalidArgument, "seq"),
             (pb.PullHistory(conversation_id=AB, before=2**64 - 1), InvalidArgument, "before"),
-            (pb.PullMailbox(cursor="x" * 5_000), PayloadTooLarge, "PullMailbox"),
+            (pb.PullMailbox(cursor="x" * 9_000), PayloadTooLarge, "PullMailbox"),
             (pb.PullSessionList(page_token="é"), CursorInvalid, "page_token"),
             (pb.CreateGroup(members=["2"]), InvalidArgument, "client_group_id"),
             (pb.AddMembers(conversation_id=AB, users=["3"]), InvalidArgument, "direct"),

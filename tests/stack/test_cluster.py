@@ -46,7 +46,7 @@ async def test_writes_fall_back_past_a_stalled_writer_and_a_dead_one(start):
     async with logged_in(gateway.url, 1) as a:
         first.process.send_signal(signal.SIGSTOP)
         await say_to_many(a, "stalled")
-        first.process.send_signal(signal.SIGCONT)  # and it does the writes that it had been sent
+        first.process.send_signal(signal.SIGCONT)  # and it does the sends that it had been given
         second.kill()
         await eventually(lambda: a.say("d_1_1", "back", "k"), Unavailable, OutcomeUnknown)
         await say_to_many(a, "dead")
@@ -54,6 +54,34 @@ async def test_writes_fall_back_past_a_stalled_writer_and_a_dead_one(start):
         assert first.stop() == 0
         with pytest.raises(Unavailable, match="no writer"):
             await eventually(lambda: a.say(AB, "nobody"), OutcomeUnknown)
+
+
+async def test_a_writer_that_wakes_undoes_nothing(start):
+    stalled, gateway = start("writer"), start()
+    async with logged_in(gateway.url, 1) as a:
+
+        async def create(n):
+            name = (await a.ask(pb.CreateGroup(client_group_id=str(n)))).conversation_id
+            return {"conversation_id": name}, (await a.say(name, "first")).conversation_seq
+
+        async def change(group, seq):
+            await asyncio.gather(
+                a.ask(pb.AddMembers(users=["3"], **group)),
+                a.ask(pb.EditMessage(text="old", conversation_seq=seq, **group)),
+                return_exceptions=True,
+            )
+            await a.ask(pb.RemoveMembers(users=["3"], **group))
+            await a.ask(pb.EditMessage(text="new", conversation_seq=seq, **group))
+
+        groups = await asyncio.gather(*map(create, range(20)))
+        stalled.process.send_signal(signal.SIGSTOP)
+        await asyncio.gather(*(change(*group) for group in groups))
+        stalled.process.send_signal(signal.SIGCONT)
+        await asyncio.sleep(0.5)  # for it to read what it had been sent
+        assert stalled.stop() == 0
+        for group, _ in groups:
+            assert (await a.ask(pb.PullMembers(**group))).users == ["1"]
+            assert texts((await a.ask(pb.PullHistory(**group))).messages) == ["new"]
 
 
 async def test_a_new_mailbox_process_pushes_to_those_already_connected(start, url):

@@ -18,7 +18,7 @@ from qim_servers.wire.errors import (
     RateLimited,
     TokenExpired,
 )
-from qim_store import InvalidArgument, Overloaded, PermissionDenied
+from qim_store import InvalidArgument, Overloaded, PayloadTooLarge, PermissionDenied
 from tests.stack.processes import SECRET, Serve, token
 from tests.stack.raw import connected, eventually, logged_in, texts
 from tests.wire.chunks import BROKEN, chunk
@@ -82,6 +82,7 @@ async def test_little_is_taken_before_a_login(single, tenant):
             b"".join(frames.encode(pb.AUTH, 1, auth + bytes(MIB))[1]),
             b"GET / HTTP/1.1\r\n" + b"Padding: %s\r\n" % bytes(4_000).hex().encode() * 5,
             b"GARBAGE\r\n\r\n",
+            b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n" * 2,
         ):
             reader, writer = await asyncio.open_connection("127.0.0.1", single.one.port)
             writer.write(data)
@@ -219,6 +220,40 @@ async def test_a_pong_passes_a_page_that_waits_for_the_socket(lax, tenant):
         assert order == [pong, page]
 
 
+async def test_a_page_of_member_lists_is_cut_to_fit(lax, tenant):
+    members = [str(2**63 - n) for n in range(1, 1_000)]
+    async with logged_in(lax.url, 1, tenant) as a:
+        for n in range(210):
+            await a.ask(pb.CreateGroup(client_group_id=str(n), members=members))
+        page = await a.ask(pb.PullMailbox(limit=1_000))
+        assert page.has_more
+        assert 1 < len(page.events) < 140
+
+
+async def test_what_expands_is_taken_slowly_and_refused_before_it_waits(lax, tenant):
+    swollen = pb.SendMessage(conversation_id=AB, client_message_id="k", mentions=[""] * 500_000)
+    async with logged_in(lax.url, 1, tenant) as a, logged_in(lax.url, 2, tenant) as b:
+        frame = b"".join(frames.encode(pb.SEND_MESSAGE, 2**31, swollen.SerializeToString())[1])
+        a.caller.write((0, [frame * 20]))
+        sent = asyncio.ensure_future(a.say(AB, "behind them"))
+        await asyncio.sleep(0)
+        await b.ask(pb.Ping())
+        await b.say(AB, "ahead")
+        await sent
+        with pytest.raises(PayloadTooLarge, match="mentions"):
+            await a.ask(swollen)
+        assert texts(await b.pull(2)) == ["ahead", "behind them"]
+
+
+@pytest.mark.parametrize("transport", ["url", "websocket"])
+async def test_a_full_gateway_says_so(transport):
+    with Serve("memory://", "--max-connections", 1) as server:
+        async with logged_in(server.url, 1):
+            with pytest.raises(Overloaded):
+                async with logged_in(getattr(server, transport), 2):
+                    pass
+
+
 async def test_a_page_of_metadata_is_cut_to_fit(lax, tenant):
     async with logged_in(lax.url, 1, tenant) as a:
         metadata = f'{{"a":"{"x" * 16_000}"}}'
@@ -229,4 +264,5 @@ async def test_a_page_of_metadata_is_cut_to_fit(lax, tenant):
 
         first = await eventually(page)
         assert texts(first.messages) == [str(n) for n in range(len(first.messages))]
+        assert len(first.messages) == 2 * MIB // 16_010
         assert first.next == first.messages[-1].conversation_seq

@@ -122,6 +122,12 @@ def test_only_the_chats_files_are_served(development, single):
         assert get(development, path)[0] == 404
 
 
+def test_other_methods_are_answered_in_http(development):
+    with socket.create_connection(("127.0.0.1", development.port), 30) as own:
+        own.sendall(b"HEAD / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert own.recv(9) == b"HTTP/1.1 "
+
+
 async def test_tls_carries_both_transports(tmp_path):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=qim"
@@ -156,7 +162,7 @@ async def test_sigterm_answers_what_was_taken_and_refuses_the_rest(tmp_path):
     url = f"lsm://{tmp_path}/chat"
     with Serve(url, "--per-user-msg-rate-burst", 1_000) as server:
         async with logged_in(server.url, 1) as a:
-            sends = [asyncio.ensure_future(a.say(AB, f"{n}" + " " * 200_000)) for n in range(200)]
+            sends = [asyncio.ensure_future(a.say(AB, f"{n}" + " " * 30_000)) for n in range(500)]
             await sends[0]
             server.process.terminate()
             answers = await asyncio.gather(*sends, return_exceptions=True)

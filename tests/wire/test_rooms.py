@@ -5,8 +5,8 @@ from qim_servers.writer.rooms import Rooms
 from qim_store import PayloadTooLarge
 
 
-def say(rooms, room, text="x"):
-    return pb.RoomBatch.FromString(rooms.append(0, 1, pb.RoomSend(room=room, text=text), 5))
+def say(rooms, room, text="x", tenant=0):
+    return pb.RoomBatch.FromString(rooms.append(tenant, 1, pb.RoomSend(room=room, text=text), 5))
 
 
 def kept(rooms, room, **seen):
@@ -31,6 +31,15 @@ def test_the_idlest_room_makes_way_and_starts_afresh():
         assert say(rooms, "busy").room_epoch == busy.room_epoch
     again = say(rooms, "idle")
     assert (again.room_epoch != idle.room_epoch, again.messages[0].room_seq) == (True, 1)
+
+
+def test_neither_joins_nor_a_greedy_tenant_push_a_room_out():
+    rooms = Rooms(max_bytes=16_000)
+    say(rooms, "quiet")
+    for name in map(str, range(100)):
+        kept(rooms, name)
+        say(rooms, name, "x" * 4_000, tenant=1)
+    assert kept(rooms, "quiet") == [1]
 
 
 def test_a_large_message_is_refused_and_takes_no_number():
