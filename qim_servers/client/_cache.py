@@ -16,7 +16,7 @@ EVENTS_KEPT = 10_000
 _PURGE_STEP = 10_000
 
 _PUT_MESSAGE = """
-INSERT INTO local_message VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+INSERT INTO local_message VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
 ON CONFLICT (conversation, seq) DO UPDATE SET
     (freshness, counts_as_unread, recalled, mentioned, expires_ms, message) = (
         excluded.freshness, excluded.counts_as_unread, excluded.recalled, excluded.mentioned,
@@ -24,6 +24,16 @@ ON CONFLICT (conversation, seq) DO UPDATE SET
 -- Of one revision, the shorter copy had its body withheld while the user was out of the group.
 WHERE (excluded.freshness, length(excluded.message)) > (freshness, length(message))
 """
+_HOLDS_ANOTHER = (
+    "SELECT 1 FROM local_message WHERE conversation = ? AND seq = ? AND message_id != ?"
+)
+# A count at its cap may need older messages once some are gone.
+_REFILL = """
+UPDATE local_conversation AS own SET wants_backfill = 1
+WHERE conversation IN ({}) AND gap_seq > coalesce(
+    (SELECT read_seq FROM local_read WHERE conversation = own.conversation), 0)
+"""
+_EXPIRED = "SELECT {} FROM local_message WHERE expires_ms <= ? LIMIT ?"
 _TOUCH_CONVERSATION = """
 INSERT INTO local_conversation (conversation, activity, last_seq) VALUES (?1, ?2, ?3)
 ON CONFLICT (conversation) DO UPDATE SET activity = max(activity, ?2), last_seq = max(last_seq, ?3)
@@ -39,6 +49,7 @@ class Cache:
         self.events: list[Event] = []
         self.acks: list[pb.SendAck] = []
         self.wants_older = False  # after `backfill`
+        self.wants_backfill = self.has_diverged = False
 
     def batch(self, batch: pb.MailboxBatch) -> None:
         fresh = []
@@ -76,10 +87,13 @@ class Cache:
         """Takes pages from the newest back, until older ones can't change the unread count."""
         self.history(conversation, page)
         edges = page.membership_edges
+        has_left = bool(edges) and not len(edges) % 2
+        if has_left and not page.messages and not page.HasField("next"):  # its history is shared
+            self._db.execute("DELETE FROM local_message WHERE conversation = ?", (conversation,))
         gap_seq = page.next - 1 if page.next > (edges[0] if edges else 0) else 0
         read_seq = _queries.read_seq(self._db, conversation)
         self.wants_older = (
-            not is_last
+            not (is_last or has_left)
             and gap_seq > read_seq
             and _queries.count(self._db, self._user, conversation, gap_seq, self._now_ms).exact
         )
@@ -157,17 +171,22 @@ class Cache:
         )
 
     def purge(self) -> None:
-        self._db.execute(
-            "DELETE FROM local_message WHERE rowid IN "
-            "(SELECT rowid FROM local_message WHERE expires_ms <= ? LIMIT ?)",
-            (self._now_ms, _PURGE_STEP),
-        )
+        due = self._now_ms, _PURGE_STEP
+        if self._db.execute(_EXPIRED.format(1), due).fetchone():
+            refilled = self._db.execute(_REFILL.format(_EXPIRED.format("conversation")), due)
+            self.wants_backfill |= refilled.rowcount > 0
+            rows = _EXPIRED.format("rowid")
+            self._db.execute(f"DELETE FROM local_message WHERE rowid IN ({rows})", due)
 
     def reset(self, *, rebased: bool) -> None:
         """Drops what the server can give again. Event ids stay, so that none is yielded twice."""
         self.clear()
-        self._db.execute("UPDATE local_cursor SET cursor = NULL, rebuilding = 1")
+        self._db.execute(
+            "UPDATE local_cursor "
+            "SET old_cursor = coalesce(cursor, old_cursor), cursor = NULL, rebuilding = 1"
+        )
         if rebased:  # the sequences that we know may now be other messages'
+            self._db.execute("UPDATE local_cursor SET old_cursor = NULL, diverged = 0")
             self._db.execute("DELETE FROM local_read")
             self._db.execute("DELETE FROM local_client_message_id")
             self._db.execute("UPDATE local_pending SET after_seq = 0")
@@ -183,27 +202,26 @@ class Cache:
             self.read(conversation, event.read_seq)
         elif event.kind == pb.Event.MEMBERSHIP:
             if (joined := self._me in event.added) or self._me in event.removed:
-                # A group that we knew before joining may hold unread from an earlier stay.
+                # History tells what is unread from an earlier stay, and what leaving hides.
+                self.wants_backfill = True
                 self._db.execute(
                     "INSERT INTO local_conversation VALUES (?1, ?2, 0, ?3, 0, 0) "
                     "ON CONFLICT (conversation) DO UPDATE "
-                    "SET activity = max(activity, ?2), is_member = ?3, wants_backfill = ?3",
+                    "SET activity = max(activity, ?2), is_member = ?3, wants_backfill = 1",
                     (conversation, event.id if joined else "", joined),
                 )
         elif event.HasField("message"):
             self.message(event.message, while_member=event.kind == pb.Event.MESSAGE)
-            if event.kind == pb.Event.RECALL:  # a count at its cap may now need older messages
-                self._db.execute(
-                    "UPDATE local_conversation SET wants_backfill = 1 "
-                    "WHERE conversation = ? AND gap_seq > ?",
-                    (conversation, _queries.read_seq(self._db, conversation)),
-                )
+            if event.kind == pb.Event.RECALL:
+                refilled = self._db.execute(_REFILL.format("?"), (conversation,))
+                self.wants_backfill |= refilled.rowcount > 0
 
     def _put(self, message: pb.Message, freshness: int, *, while_member: bool) -> None:
         place = conversation, seq = message.conversation_id, message.conversation_seq
         while_member = while_member or not _rules.is_group(conversation)
         row = (
             *place,
+            message.message_id,
             freshness,
             while_member,
             payloads.unpack_id(message.sender) if message.sender else None,
@@ -213,6 +231,10 @@ class Cache:
             message.expires_ms or None,
             None if message.state == pb.Message.EXPIRED else message.SerializeToString(),
         )
+        # Pushes, acks and history run ahead of the cursor, so a restore can fall between them.
+        if self._db.execute(_HOLDS_ANOTHER, row[:3]).fetchone():
+            self._db.execute("UPDATE local_cursor SET diverged = 1")
+            self.has_diverged = True
         self._db.execute(_PUT_MESSAGE, row)
         if while_member:
             self._db.execute(

@@ -86,14 +86,16 @@ class Client:
         self, conversation: str, seq: int, body: str | bytes, *, if_revision: int | None = None
     ) -> Message:
         request = _requests.edit(self._name(conversation), seq, body, if_revision)
-        edited = await self._call(pb.EDIT_MESSAGE, request, pb.Message, repeatable=False)
+        edited = await self._call(
+            pb.EDIT_MESSAGE, request, pb.Message, repeatable=False, names_a_seq=True
+        )
         await self._store.save(lambda cache: cache.message(edited, while_member=False))
         return payloads.unpack_message(edited)
 
     async def recall(self, conversation: str, seq: int) -> None:
         name, seq = self._name(conversation), checks.sequence("seq", seq)
         request = pb.RecallMessage(conversation_id=name, conversation_seq=seq)
-        await self._call(pb.RECALL_MESSAGE, request, pb.Done)
+        await self._call(pb.RECALL_MESSAGE, request, pb.Done, names_a_seq=True)
         await self._store.save(lambda cache: cache.recalled(name, seq))
 
     async def mark_read(self, conversation: str, seq: int) -> None:

@@ -16,7 +16,14 @@ from qim_servers.client._results import ConnectionState, Kicked, StateChanged
 from qim_servers.client._updates import Updates
 from qim_servers.wire import qim_pb2 as pb
 from qim_servers.wire.payloads import P, parse
-from qim_store import OutcomeUnknown, PermissionDenied, QimError, StoreClosed, Unavailable
+from qim_store import (
+    CursorRebased,
+    OutcomeUnknown,
+    PermissionDenied,
+    QimError,
+    StoreClosed,
+    Unavailable,
+)
 
 log = logging.getLogger("qim_servers.client")
 
@@ -36,6 +43,8 @@ class Connection:
         self.state = ConnectionState.OFFLINE
         self.link: Link | None = None
         self.attempted = asyncio.Event()
+        self.rebases = 0
+        self._failure = ""
         self._login, self._updates = login, updates
         self._stopped_by: QimError | None = None
         self._changed = asyncio.Event()
@@ -66,17 +75,29 @@ class Connection:
             await self._changed.wait()
 
     async def call(
-        self, opcode: int, request: Payload, reply: type[P], *, repeatable: bool = True
+        self,
+        opcode: int,
+        request: Payload,
+        reply: type[P],
+        *,
+        repeatable: bool = True,
+        names_a_seq: bool = False,
     ) -> P:
         """Waits for a link and retries, for a while. Unless `repeatable`, it acts at most once."""
+        rebases = self.rebases
         deadline, backoff = time.monotonic() + CALL_PATIENCE_S, _rules.Backoff()
         failure: QimError = Unavailable("the server can't be reached; try again later")
         while True:
             try:
                 async with asyncio.timeout(deadline - time.monotonic()):
-                    link = await self.wait(caught_up=False)
+                    link = await self.wait(caught_up=names_a_seq)
             except TimeoutError:
                 raise failure from None
+            if names_a_seq and self.rebases != rebases:
+                raise CursorRebased(
+                    "the server was restored or wiped, so this sequence may now be another "
+                    "message's; read the conversation again"
+                )
             try:
                 return await link.ask(opcode, request, reply)
             except QimError as error:
@@ -93,6 +114,14 @@ class Connection:
     def set_caught_up(self, link: Link, caught_up: bool) -> None:
         if link is self.link:
             self._enter(ConnectionState.ONLINE if caught_up else ConnectionState.SYNCING)
+
+    def set_failing(self, link: Link, error: QimError) -> None:
+        """Says once why it can't catch up."""
+        if link is self.link:
+            is_new = str(error) != self._failure or self.state is not ConnectionState.SYNCING
+            self._failure, self.state = str(error), ConnectionState.SYNCING
+            if is_new:
+                self._updates.put(StateChanged(self.state, error))
 
     def stop(self, error: QimError, state: ConnectionState = ConnectionState.STOPPED) -> None:
         if self._stopped_by is not None and state is ConnectionState.STOPPED:

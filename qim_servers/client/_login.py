@@ -22,9 +22,14 @@ _FINAL = ConfigError, DeviceLimitExceeded, InvalidArgument, PermissionDenied, Pr
 async def fetch_token(source: TokenSource) -> str:
     if not callable(source):
         return source
-    # A plain function may well block on a request of its own.
-    token = source() if inspect.iscoroutinefunction(source) else await asyncio.to_thread(source)
-    return await token if inspect.isawaitable(token) else token
+    try:
+        async with asyncio.timeout(_TOKEN_TIMEOUT_S):
+            # A plain function may well block on a request of its own.
+            is_async = inspect.iscoroutinefunction(source)
+            token = source() if is_async else await asyncio.to_thread(source)
+            return await token if inspect.isawaitable(token) else token
+    except Exception as error:
+        raise Unavailable(f"the token function failed: {error!r}") from error
 
 
 class Login:
@@ -56,11 +61,7 @@ class Login:
         return isinstance(error, _FINAL)
 
     async def _renew(self) -> str:
-        try:
-            async with asyncio.timeout(_TOKEN_TIMEOUT_S):
-                token = await fetch_token(self._source)
-        except Exception as error:
-            raise Unavailable(f"the token function failed: {error!r}") from error
+        token = await fetch_token(self._source)
         if identity_of(token) != self.identity:
             raise InvalidArgument("the new token is for another tenant or user than the first")
         return token

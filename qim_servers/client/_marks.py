@@ -67,13 +67,13 @@ class Marks:
 
 
 def _save(db: Sqlite, mark: pb.MarkRead) -> None:
-    """The position stops at the newest message known here, until the server has clamped it."""
+    """It stops at the newest message known here: sent later, it would pass some never seen."""
+    select = "SELECT last_seq FROM local_conversation WHERE conversation = ?"
+    (last_seq,) = db.execute(select, (mark.conversation_id,)).fetchone() or (0,)
     db.execute(
-        "INSERT INTO local_read VALUES (?1, min(?2, coalesce("
-        "(SELECT last_seq FROM local_conversation WHERE conversation = ?1), 0)), ?2) "
-        "ON CONFLICT (conversation) DO UPDATE "
-        "SET read_seq = max(read_seq, excluded.read_seq), unsent_seq = max(unsent_seq, ?2)",
-        (mark.conversation_id, mark.read_seq),
+        "INSERT INTO local_read VALUES (?1, ?2, ?2) ON CONFLICT (conversation) DO UPDATE "
+        "SET read_seq = max(read_seq, ?2), unsent_seq = max(unsent_seq, ?2)",
+        (mark.conversation_id, min(mark.read_seq, last_seq)),
     )
 
 

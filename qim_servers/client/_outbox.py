@@ -52,7 +52,8 @@ def add(db: Connection, request: pb.SendMessage, now_ms: int, *, tried: bool) ->
     ).fetchone()
     if count >= PENDING_MAX or size >= _PENDING_MAX_BYTES:
         raise Overloaded(f"{count:,} sends are pending or failed; wait, or discard some")
-    conversation, tried_ms = request.conversation_id, now_ms if tried else None
+    conversation = request.conversation_id
+    tried_ms = now_ms if tried and head(db, conversation) is None else None
     db.execute(
         "INSERT INTO local_pending VALUES (NULL, ?1, ?2, ?3, ?4, ?5, coalesce("
         "(SELECT last_seq FROM local_conversation WHERE conversation = ?2), 0), NULL, ?6)",
@@ -93,10 +94,10 @@ def head(db: Connection, conversation: str) -> Head | None:
 
 
 def mark_tried(db: Connection, conversation: str, now_ms: int) -> Head | None:
-    """The whole conversation at once, so that a backlog costs one sync."""
+    """The head only: those behind it can still be discarded."""
     db.execute(
-        "UPDATE local_pending SET tried_ms = ? "
-        "WHERE conversation = ? AND error IS NULL AND tried_ms IS NULL",
+        "UPDATE local_pending SET tried_ms = ? WHERE tried_ms IS NULL AND position = "
+        "(SELECT min(position) FROM local_pending WHERE conversation = ? AND error IS NULL)",
         (now_ms, conversation),
     )
     return head(db, conversation)

@@ -33,7 +33,7 @@ class Parts:
         self.sender = Sender(connection, store, updates)
         self.marks = Marks(connection, store)
         self.rooms = Rooms(connection, updates)
-        store.on_ack = self.sender.recognised
+        store.on_ack, store.on_saved = self.sender.recognised, self.puller.saved
         connection.on_notice, connection.on_beat = self._notice, self._beat
         connection.on_stop = self._stop
 

@@ -35,7 +35,8 @@ class Puller:
         self._waiting: set[asyncio.Future[QimError | None]] = set()
         self._cursor: str | None = None
         self._may_backfill = True
-        self._owes_reset = False
+        self._asked_again = False  # during the last look for something to backfill
+        self._owes_reset = self._has_diverged = False
 
     def wake(self) -> None:
         self._wanted.set()
@@ -45,6 +46,13 @@ class Puller:
         if self._connection.state is ConnectionState.ONLINE:
             self._pushes += events[: _PUSHES_MAX - len(self._pushes)]
         self.wake()
+
+    def saved(self, cache: Cache) -> None:
+        if cache.wants_backfill:
+            self._may_backfill = self._asked_again = True
+        self._has_diverged |= cache.has_diverged
+        if cache.wants_backfill or cache.has_diverged:
+            self.wake()
 
     async def sync(self) -> None:
         self._connection.check()
@@ -74,6 +82,7 @@ class Puller:
                 cause = error
                 if not _rules.is_passing(error):
                     log.warning("the mailbox can't be pulled: %s", error)
+                    self._connection.set_failing(link, error)
                     _answer(asked_before, error)
             if caught_up:
                 backoff.reset()
@@ -96,11 +105,14 @@ class Puller:
             while await self._pull(link):
                 pass
             await self._backfill(link)
+            if self._has_diverged:
+                raise CursorRebased("the server has another message in the place of one of ours")
         except (CursorExpired, CursorInvalid) as error:
             log.info("rebuilding the local store: %s", error)
             self._connection.set_caught_up(link, False)
-            self._cursor = None
-            await self._store.save(partial(Cache.reset, rebased=isinstance(error, CursorRebased)))
+            self._cursor, self._has_diverged = None, False
+            self._connection.rebases += (rebased := isinstance(error, CursorRebased))
+            await self._store.save(partial(Cache.reset, rebased=rebased))
             return False
         return True
 
@@ -125,11 +137,10 @@ class Puller:
     async def _save(self, batch: pb.MailboxBatch) -> None:
         await self._store.save(lambda cache: cache.batch(batch))
         self._cursor = batch.cursor
-        if any(event.kind in (pb.Event.MEMBERSHIP, pb.Event.RECALL) for event in batch.events):
-            self._may_backfill = True
 
     async def _find_cursor(self, link: Link) -> None:
-        self._cursor, rebuilding = await self._store.run(_queries.position)
+        position = await self._store.run(_queries.position)
+        self._cursor, rebuilding, old_cursor, self._has_diverged = position
         self._owes_reset = rebuilding
         if self._cursor is not None:
             return
@@ -144,6 +155,8 @@ class Puller:
         while page.next:
             page = await self._list(link, page.next)
         self._may_backfill = True
+        if rebuilding and old_cursor is not None:
+            await _check_not_rebased(link, old_cursor)
         if first is None:
             await self._store.save(lambda cache: cache.listed(cursor))
             self._cursor = cursor
@@ -158,7 +171,11 @@ class Puller:
 
     async def _backfill(self, link: Link) -> None:
         """Fetches the unread messages that the mailbox won't bring."""
-        while self._may_backfill and (name := await self._store.run(_queries.next_backfill)):
+        while self._may_backfill:
+            self._asked_again = False
+            if (name := await self._store.run(_queries.next_backfill)) is None:
+                self._may_backfill = self._asked_again
+                continue
             before = None
             for number, limit in enumerate(_BACKFILL_LIMITS, 1):
                 request = pb.PullHistory(conversation_id=name, before=before, limit=limit)
@@ -176,7 +193,15 @@ class Puller:
                 if not (await self._store.save(write)).wants_older:
                     break
                 before = page.next
-        self._may_backfill = False
+
+
+async def _check_not_rebased(link: Link, cursor: str) -> None:
+    """The server may have been wiped since a rebuild began, which has kept our read marks."""
+    try:
+        await link.ask(pb.PULL_MAILBOX, pb.PullMailbox(cursor=cursor, limit=1), pb.MailboxBatch)
+    except (CursorExpired, CursorInvalid) as error:
+        if isinstance(error, CursorRebased):
+            raise
 
 
 def _answer(waiting: set[asyncio.Future[QimError | None]], error: QimError | None) -> None:

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from sqlite3 import Connection
+from typing import NamedTuple
 
 from qim_servers.client import _rules
 from qim_servers.wire import payloads
@@ -17,10 +18,16 @@ from qim_store._model.constants import (
 _LIVE = "message IS NOT NULL AND (expires_ms IS NULL OR expires_ms > ?)"
 
 
-def position(db: Connection) -> tuple[str | None, bool]:
-    """The cursor, and whether a rebuild is under way."""
-    cursor, rebuilding = db.execute("SELECT cursor, rebuilding FROM local_cursor").fetchone()
-    return cursor, bool(rebuilding)
+class Position(NamedTuple):
+    cursor: str | None
+    rebuilding: bool
+    old_cursor: str | None
+    diverged: bool
+
+
+def position(db: Connection) -> Position:
+    select = "SELECT cursor, rebuilding, old_cursor, diverged FROM local_cursor"
+    return Position(*db.execute(select).fetchone())
 
 
 def next_backfill(db: Connection) -> str | None:

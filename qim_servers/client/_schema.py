@@ -11,13 +11,16 @@ _TABLES = f"""
 BEGIN;
 CREATE TABLE local_cursor (
     cursor TEXT,                           -- NULL until the session list is saved
-    rebuilding INTEGER NOT NULL
+    rebuilding INTEGER NOT NULL,
+    old_cursor TEXT,                       -- in a rebuild: tells whether the server is the same
+    diverged INTEGER NOT NULL              -- a message's sequence has come again as another's
 );
-INSERT INTO local_cursor VALUES (NULL, 0);
+INSERT INTO local_cursor VALUES (NULL, 0, NULL, 0);
 
 CREATE TABLE local_message (
     conversation TEXT NOT NULL,
     seq INTEGER NOT NULL,
+    message_id TEXT NOT NULL,
     freshness INTEGER NOT NULL,            -- of two copies, the higher stays
     while_member INTEGER NOT NULL,
     sender INTEGER,

@@ -171,14 +171,16 @@ class Sender:
     async def _settle(self, request: pb.SendMessage, outcome: pb.SendAck | QimError | None) -> None:
         key, conversation = request.client_message_id, request.conversation_id
 
-        def write(db: Sqlite) -> tuple[bool, bool]:
+        def write(db: Sqlite) -> tuple[bool, bool, Cache]:
+            cache = Cache(db, self._store.user, now_ms())
             failed = isinstance(outcome, QimError) and _outbox.fail(db, key, outcome)
             if isinstance(outcome, pb.SendAck):
-                Cache(db, self._store.user, now_ms()).sent(request, outcome)
-            return failed, _outbox.head(db, conversation) is not None
+                cache.sent(request, outcome)
+            return failed, _outbox.head(db, conversation) is not None, cache
 
-        def written(result: tuple[bool, bool]) -> None:
-            failed, has_more = result
+        def written(result: tuple[bool, bool, Cache]) -> None:
+            failed, has_more, cache = result
+            self._store.on_saved(cache)
             self._lanes[conversation] |= has_more
             if isinstance(outcome, pb.SendAck):
                 self._answer(key, outcome)

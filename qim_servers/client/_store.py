@@ -20,6 +20,7 @@ class Store:
         self.user = user
         self.run = database.run
         self.on_ack: Callable[[pb.SendAck], None] = lambda _: None
+        self.on_saved: Callable[[Cache], None] = lambda _: None
         self._updates = updates
 
     def save(self, write: Callable[[Cache], None]) -> asyncio.Future[Cache]:
@@ -37,3 +38,4 @@ class Store:
             self._updates.put(event)
         for ack in cache.acks:
             self.on_ack(ack)
+        self.on_saved(cache)

@@ -77,9 +77,13 @@ export class Chat {
     this.changed();
   }
 
-  async edit({ conversation_id, conversation_seq }, text) {
-    const request = { conversation_id, conversation_seq, text };
+  async edit(message, text) {
+    const request = { ...this.#placeOf(message), text };
     this.takeMessage(await this.connection.request("EDIT_MESSAGE", request), false);
+  }
+
+  async recall(message) {
+    await this.connection.request("RECALL_MESSAGE", this.#placeOf(message));
   }
 
   warn(text) {
@@ -140,6 +144,14 @@ export class Chat {
     }
   }
 
+  /** After a wipe or a restore, its sequence may be another message's. */
+  #placeOf(message) {
+    const { conversation_id, conversation_seq } = message;
+    if (!this.isInStep) throw new Error("the chat is not connected");
+    if (!this.conversation(conversation_id).holds(message)) throw new Error("the message is gone");
+    return { conversation_id, conversation_seq };
+  }
+
   #connectionChanged() {
     this.isInStep = false;
     if (this.connection.state === "online") this.#puller.hurry();
@@ -195,6 +207,11 @@ export class Chat {
       batch.events.forEach((event) => this.#takeFromMailbox(event));
       this.#cursor = batch.cursor;
       this.pullFailure = null;
+      if ([...this.conversations.values()].some(({ hasDiverged }) => hasDiverged)) {
+        this.#cursor = null;
+        this.isInStep = false;
+        return true;
+      }
       if (!batch.has_more && !this.isInStep) {
         this.isInStep = true;
         this.outbox.chore.hurry();

@@ -30,6 +30,7 @@ export class Conversation {
   historyVersion = 0;
   wantsOlder = false;
   failure = null; // why the server won't give its history
+  hasDiverged = false; // a restore has given a sequence held here to another message
   typists = new Map();
 
   #me;
@@ -69,6 +70,10 @@ export class Conversation {
 
   get needsCounting() {
     return this.#count() === null;
+  }
+
+  holds({ message_id }) {
+    return this.#messages.some((message) => message.message_id === message_id);
   }
 
   takeSession({ last_message, unread, read_seq }) {
@@ -127,9 +132,12 @@ export class Conversation {
     const known = this.#messages[at];
     if (known?.conversation_seq !== seq) {
       this.#messages.splice(at + 1, 0, message);
+    } else if (known.message_id !== message.message_id) {
+      this.hasDiverged = true;
     } else if (known.state !== "EXPIRED") {
-      // An expired copy has revision 0, whatever came before.
-      if (message.revision > known.revision || message.state === "EXPIRED") {
+      // An expired copy has revision 0, whatever came before. A former member's may lack its body.
+      const isFuller = message.revision === known.revision && (message.text || message.binary);
+      if (message.revision > known.revision || isFuller || message.state === "EXPIRED") {
         this.#messages[at] = message;
       }
     }

@@ -69,12 +69,12 @@ export function askForGroup(chat, open) {
   });
 }
 
-export function askToRecall(chat, { conversation_id, conversation_seq }) {
+export function askToRecall(chat, message) {
   ask({
     title: "Recall this message?",
     detail: "Its text is removed for everyone. A note that it was recalled stays.",
     verb: "Recall",
-    action: () => chat.connection.request("RECALL_MESSAGE", { conversation_id, conversation_seq }),
+    action: () => chat.recall(message),
   });
 }
 

@@ -234,7 +234,7 @@ def test_a_late_push_brings_no_old_body_back(cache, newer, left):
     store.batch(pb.MailboxBatch(events=[event("e", **newer)], cursor="here"))
     store.pushes([event("e", text="the old body")])
     assert [message.text for message in _queries.held(db, OURS, 0, 9, 9, 1_000)] == left
-    assert (_queries.position(db), len(store.events)) == (("here", False), 1)
+    assert (_queries.position(db)[:2], len(store.events)) == (("here", False), 1)
 
 
 def test_events_are_new_once_and_remembered_within_a_bound(cache):

@@ -312,3 +312,21 @@ def test_pasted_tokens_a_rate_limit_and_a_wiped_server(scene, tmp_path):
         expect(tab.bodies).to_have_text(["a", "b", "c"])
         expect(tab.rows).to_have_count(1)
         assert scene.peer(2, server, secret=SECRET).texts("d_1_2") == ["a", "b", "c"]
+
+
+def test_an_edit_that_was_begun_before_a_wipe_changes_nothing_after_it(scene):
+    with Serve("memory://") as server:
+        tab = scene.visit(server.web)
+        tab.page.get_by_label("Token").fill(token(1))
+        tab.press("Sign in")
+        scene.peer(1, server, secret=SECRET).send("d_1_2", "mine")
+        tab.row("d_1_2").click()
+        tab.act_on("mine", "Edit")
+        tab.draft.fill("edited")
+        server.kill()
+        phone = scene.peer(1, server.start(), secret=SECRET)
+        phone.send("d_1_2", "innocent")
+        expect(tab.bodies).to_have_text(["innocent"])
+        tab.draft.press("Enter")
+        expect(tab.page.get_by_text("Couldn't save the edit")).to_be_visible()
+        assert phone.texts("d_1_2") == ["innocent"]
