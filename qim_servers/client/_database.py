@@ -1,7 +1,8 @@
 """SQLite on a thread of its own.
 
 Jobs run in the order of their calls, each wholly or not at all. Those that wait together share
-one hop to the thread, one transaction and at most one sync.
+one hop to the thread, one transaction and at most one sync. Brief jobs on a store in memory wait
+for nothing, and cost less than the hop, so they run on the loop.
 """
 
 import asyncio
@@ -33,11 +34,13 @@ T = TypeVar("T")
 FILE_NAME = "chat.sqlite3"
 _JOBS_MAX = 20_000
 _JOBS_PER_TRANSACTION = 256
+_BRIEF_JOBS = 16
 
 
 class _Job(NamedTuple):
     work: Callable[[sqlite3.Connection], Any]
     durable: bool
+    brief: bool
     then: Callable[[Any], None] | None
     result: asyncio.Future[Any]
 
@@ -70,6 +73,7 @@ class Database:
         work: Callable[[sqlite3.Connection], T],
         *,
         durable: bool = False,
+        brief: bool = False,
         then: Callable[[T], None] | None = None,
     ) -> asyncio.Future[T]:
         """Every commit survives the process, and a `durable` one survives a power cut.
@@ -80,7 +84,7 @@ class Database:
             raise StoreClosed("the client was closed")
         if len(self._jobs) >= _JOBS_MAX:
             raise Overloaded("too many calls are waiting for the local store; slow down")
-        job = _Job(work, durable, then, self._loop.create_future())
+        job = _Job(work, durable, brief, then, self._loop.create_future())
         self._jobs.append(job)
         if self._draining is None:
             self._draining = self._loop.create_task(self._drain())
@@ -107,7 +111,10 @@ class Database:
         while self._jobs:
             count = min(len(self._jobs), _JOBS_PER_TRANSACTION)
             jobs = [self._jobs.popleft() for _ in range(count)]
-            outcomes = await self._loop.run_in_executor(self._thread, self._transact, jobs)
+            if self._directory is None and count <= _BRIEF_JOBS and all(j.brief for j in jobs):
+                outcomes = self._transact(jobs)
+            else:
+                outcomes = await self._loop.run_in_executor(self._thread, self._transact, jobs)
             for job, outcome in zip(jobs, outcomes, strict=True):
                 failed = isinstance(outcome, Exception)
                 if job.then is not None and not failed:
@@ -127,12 +134,13 @@ class Database:
                 raise StoreLocked(
                     f"another client has {self._name} open; close it, or name another device"
                 ) from None
-        db = sqlite3.connect(self._name, isolation_level=None)
+        # `_drain` lets one thread at a time use it.
+        db = sqlite3.connect(self._name, isolation_level=None, check_same_thread=False)
         self._db = self._held.enter_context(closing(db))
         _schema.prepare(db, self._name)
 
     def _transact(self, jobs: list[_Job]) -> list[Any]:
-        db, syncs = self._db, any(job.durable for job in jobs)
+        db, syncs = self._db, self._directory is not None and any(job.durable for job in jobs)
         try:
             if syncs is not self._syncs:
                 db.execute(f"PRAGMA synchronous = {'FULL' if syncs else 'NORMAL'}")

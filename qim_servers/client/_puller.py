@@ -23,6 +23,7 @@ from qim_store import CursorExpired, CursorInvalid, CursorRebased, QimError
 _PULL_LIMIT = 500
 _SESSIONS_LIMIT = 200
 _PROMPT_S = 0.1
+_FEW = 32
 _PUSHES_MAX = 1_000  # waiting to be saved; the rest come by the pull alone
 _BACKFILL_LIMITS = (50, 200, *[500] * 8)  # together, twice what an unread count looks at
 
@@ -131,11 +132,13 @@ class Puller:
     def _save_pushes(self, pushes: list[pb.Event]) -> None:
         if pushes:
             with suppress(QimError):  # the pull meets a failing store too, and reports it
-                saved = self._store.save(lambda cache: cache.pushes(pushes))
+                saved = self._store.save(
+                    lambda cache: cache.pushes(pushes), brief=len(pushes) <= _FEW
+                )
                 saved.add_done_callback(asyncio.Future.exception)
 
     async def _save(self, batch: pb.MailboxBatch) -> None:
-        await self._store.save(lambda cache: cache.batch(batch))
+        await self._store.save(lambda cache: cache.batch(batch), brief=len(batch.events) <= _FEW)
         self._cursor = batch.cursor
 
     async def _find_cursor(self, link: Link) -> None:

@@ -46,7 +46,7 @@ class Sender:
         # When it will be tried at once, saying so now saves a second sync.
         tried = self._connection.state is ConnectionState.ONLINE
         add = partial(_outbox.add, request=request, now_ms=now_ms(), tried=tried)
-        await self._store.run(add, durable=True, then=queued)
+        await self._store.run(add, durable=True, brief=True, then=queued)
 
     async def send(self, request: pb.SendMessage) -> SendAck:
         self._connection.check()
@@ -123,11 +123,11 @@ class Sender:
         # Catching up first finds the sends whose acks were lost.
         link = await self._connection.wait(caught_up=True)
         self._lanes[conversation] = False
-        head = await self._store.run(lambda db: _outbox.head(db, conversation))
+        head = await self._store.run(lambda db: _outbox.head(db, conversation), brief=True)
         if head is not None and head.tried_ms is None:
             # Durable before the attempt, or a restart could take it for one never made.
             mark = partial(_outbox.mark_tried, conversation=conversation, now_ms=now_ms())
-            head = await self._store.run(mark, durable=True)
+            head = await self._store.run(mark, durable=True, brief=True)
         if head is None:
             return
         key = head.request.client_message_id
@@ -189,7 +189,9 @@ class Sender:
                 self._answer(key, outcome)
 
         # A failure is durable, or a power cut could send what was reported as not sent.
-        await self._store.run(write, durable=isinstance(outcome, QimError), then=written)
+        await self._store.run(
+            write, durable=isinstance(outcome, QimError), brief=True, then=written
+        )
 
 
 def _still_pending(key: str, cause: QimError) -> OutcomeUnknown:

@@ -23,7 +23,7 @@ class Store:
         self.on_saved: Callable[[Cache], None] = lambda _: None
         self._updates = updates
 
-    def save(self, write: Callable[[Cache], None]) -> asyncio.Future[Cache]:
+    def save(self, write: Callable[[Cache], None], *, brief: bool = False) -> asyncio.Future[Cache]:
         """Announces what was new after the commit, even if the caller is cancelled."""
 
         def work(db: Connection) -> Cache:
@@ -31,7 +31,7 @@ class Store:
             write(cache)
             return cache
 
-        return self.run(work, then=self._announce)
+        return self.run(work, brief=brief, then=self._announce)
 
     def _announce(self, cache: Cache) -> None:
         for event in cache.events:

@@ -1,9 +1,7 @@
 """Everything around a run that must be put back afterwards."""
 
 import asyncio
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import uvloop
@@ -15,39 +13,30 @@ from qim_servers.cli.loadgen.run import Run
 from qim_servers.cli.loadgen.target import Target
 from qim_servers.net.dialing import Endpoint
 
-_FILES_PER_SDK_STORE = 4  # SQLite's three, and a lock
-
 
 def against(load: Load, urls: Sequence[str], tenant: int, secret: str | None) -> dict[str, Any]:
     tokens.check_secret(secret)
     target = Target([Endpoint.parse(url) for url in urls], tenant, secret)
-    _allow_files(load)
+    system.allow_open_files(load.connections)
     with system.terminating_as_interrupt():
         return _measure(load, target)
 
 
 def spawned(load: Load, store: str | None, log: str | None, tenant: int) -> dict[str, Any]:
-    _allow_files(load)
+    system.allow_open_files(load.connections)
     with system.terminating_as_interrupt(), spawning.stack(store, log) as server:
         endpoint = Endpoint.parse(server.urls["url"])
         return _measure(load, Target([endpoint], tenant, server.secret, server.pid))
 
 
-def _allow_files(load: Load) -> None:
-    system.allow_open_files(load.connections + _FILES_PER_SDK_STORE * len(load.sdk_users))
-
-
 def _measure(load: Load, target: Target) -> dict[str, Any]:
-    async def perform(directory: str) -> Run:
-        run = Run(plan, target, Path(directory))
+    async def perform() -> Run:
+        run = Run(plan, target)
         with display.showing(run):
             await run.perform()
         return run
 
     plan = Plan(load)
-    with (
-        tempfile.TemporaryDirectory(prefix="qim-loadgen-") as directory,
-        asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner,
-    ):
-        run = runner.run(perform(directory))
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        run = runner.run(perform())
     return report.as_dict(run)

@@ -3,7 +3,6 @@
 import asyncio
 from collections import deque
 from itertools import count
-from pathlib import Path
 from time import monotonic
 
 from qim_servers import client
@@ -21,11 +20,8 @@ _PAGE = 1_000
 class SdkUser:
     _chat: client.Client
 
-    def __init__(
-        self, user: int, target: Target, plan: Plan, ledger: Ledger, directory: Path
-    ) -> None:
+    def __init__(self, user: int, target: Target, plan: Plan, ledger: Ledger) -> None:
         self._user, self._target, self._plan, self._ledger = user, target, plan, ledger
-        self._directory = directory / str(user)
         self._is_open = False
         self._unsent: deque[int] = deque()
         self._senders: set[asyncio.Task[None]] = set()
@@ -34,9 +30,7 @@ class SdkUser:
     async def open(self) -> None:
         endpoint = self._target.endpoint(self._plan.load.sdk_users.index(self._user))
         token = self._target.token(self._user)
-        self._chat = await client.connect(
-            str(endpoint), token, device=DEVICE, directory=self._directory
-        )
+        self._chat = await client.connect(str(endpoint), token, device=DEVICE)
         self._is_open = True
         if self._chat.state is client.ConnectionState.OFFLINE:
             # Raises unless the server is only slow. The SDK itself would try for ever.

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
 
@@ -32,7 +31,7 @@ class Usage(NamedTuple):
 
 
 class Run:
-    def __init__(self, plan: Plan, target: Target, directory: Path) -> None:
+    def __init__(self, plan: Plan, target: Target) -> None:
         self.plan, self.target, self.ledger = plan, target, Ledger(plan)
         self.phase = "Connecting"
         self.connected = 0
@@ -40,7 +39,7 @@ class Run:
         self.unchecked = set(range(plan.load.connections))  # have not finished a last pull
         on_sdk = plan.load.sdk_users
         self._users = [
-            SdkUser(user, target, plan, self.ledger, directory)
+            SdkUser(user, target, plan, self.ledger)
             if user in on_sdk
             else FrameUser(user, target, plan, self.ledger)
             for user in range(plan.load.connections)
