@@ -118,8 +118,9 @@ class Connection(Channel):
         elif now_s - self._heard_s > _SILENT_INTERVALS_MAX * settings.ping_interval_s:
             self.abort()
         else:
+            if self._intake > _INTAKE_BYTES:  # apart, so that no request can fail the sweep
+                asyncio.get_running_loop().call_soon(self.resume_reading)
             self._intake = 0
-            self.resume_reading()
 
     def _charge(self, size: int) -> None:
         self._intake += size
