@@ -145,16 +145,22 @@ async def test_sends_are_repeated_across_a_killed_server(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("how", "once_there_is"),
-    [(signal.SIGINT, "qim-loadgen-*/*"), (signal.SIGTERM, "qim-bench-*/*")],
+    ("how", "open_files"),
+    [(signal.SIGINT, 40), (signal.SIGTERM, 0)],
     ids=["SIGINT when connected", "SIGTERM while the server starts"],
 )
-def test_an_interrupt_leaves_no_server_and_no_files(tmp_path, how, once_there_is):
+def test_an_interrupt_leaves_no_server_and_no_files(tmp_path, how, open_files):
+    def is_time():
+        has_store = any(tmp_path.glob("qim-bench-*/*"))
+        return has_store and len(os.listdir(f"/proc/{process.pid}/fd")) >= open_files
+
     # As if from a terminal, even if the tests run in the background.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with launched("--spawn --connections 4 --rate 20 --seconds 60", TMPDIR=tmp_path) as process:
-            while not any(tmp_path.glob(once_there_is)):
+        with launched(
+            "--spawn --connections 40 --rate 20 --seconds 60", TMPDIR=tmp_path
+        ) as process:
+            while not is_time():
                 assert process.poll() is None
                 time.sleep(0.01)
             process.send_signal(how)

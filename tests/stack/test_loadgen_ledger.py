@@ -127,8 +127,8 @@ def test_delays_run_from_the_schedule_to_each_recipients_first_sight(books):
 
 
 @pytest.mark.parametrize("fault", ["failed", "unanswered", "unchecked"])
-def test_a_run_that_lost_nothing_can_still_fail(tmp_path, fault):
-    run = Run(Plan(Load(2, 1, 1)), Target([], 1, None), tmp_path)
+def test_a_run_that_lost_nothing_can_still_fail(fault):
+    run = Run(Plan(Load(2, 1, 1)), Target([], 1, None))
     run.ledger.sent, run.ledger.failed = int(fault != "unchecked"), int(fault == "failed")
     run.unchecked = {0} if fault == "unchecked" else set()
     result = report.as_dict(run)
