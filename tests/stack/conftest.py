@@ -8,9 +8,12 @@ from typing import NamedTuple
 import pytest
 
 from tests.kafka.support import drop_topics
+from tests.long import LONG
 from tests.services.shared import kafka_url, redis_url
 from tests.stack.processes import Serve
 
+# After many kills in a row, clients wait up to half a minute before each return.
+_PATIENCE_S = 280 if LONG else 120
 _tenants = count(1)
 
 
@@ -27,7 +30,7 @@ def pytest_pyfunc_call(pyfuncitem):
     if not inspect.iscoroutinefunction(test := pyfuncitem.obj):
         return None
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
-    asyncio.run(asyncio.wait_for(test(**arguments), 120))
+    asyncio.run(asyncio.wait_for(test(**arguments), _PATIENCE_S))
     return True
 
 
