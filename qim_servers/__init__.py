@@ -1,1 +1,1 @@
-"""The programs built on qim-store."""
+"""The programs built on qim-store. Only `qim_servers.client` is meant to be imported."""

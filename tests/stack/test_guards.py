@@ -20,7 +20,7 @@ from qim_servers.wire.errors import (
 )
 from qim_store import InvalidArgument, Overloaded, PayloadTooLarge, PermissionDenied
 from tests.stack.processes import SECRET, Serve, token
-from tests.stack.raw import connected, eventually, logged_in, texts
+from tests.stack.raw import connected, logged_in, texts
 from tests.wire.chunks import BROKEN, chunk
 
 AB = "d_1_2"
@@ -258,11 +258,7 @@ async def test_a_page_of_metadata_is_cut_to_fit(lax, tenant):
     async with logged_in(lax.url, 1, tenant) as a:
         metadata = f'{{"a":"{"x" * 16_000}"}}'
         await asyncio.gather(*(a.say(AB, str(n), metadata=metadata) for n in range(300)))
-
-        async def page():
-            return await a.ask(pb.PullHistory(conversation_id=AB, after=0, limit=300))
-
-        first = await eventually(page)
+        first = await a.ask(pb.PullHistory(conversation_id=AB, after=0, limit=300))
         assert texts(first.messages) == [str(n) for n in range(len(first.messages))]
         assert len(first.messages) == 2 * MIB // 16_010
         assert first.next == first.messages[-1].conversation_seq
