@@ -13,6 +13,7 @@ from qim_servers.cluster.presence import Directory
 from qim_servers.gateway import listening
 from qim_servers.gateway.gateway import Gateway
 from qim_servers.gateway.reads import PAGE_BODY_BYTES
+from qim_servers.hooks.hooks import Hooks
 from qim_servers.settings import Role, Settings
 from qim_servers.tasks import Tasks
 from qim_servers.writer.writer import Writer
@@ -42,6 +43,7 @@ async def running(settings: Settings) -> AsyncIterator[Address | None]:
     tls = listening.prepare(settings.gateway) if Role.GATEWAY in roles else None
     if Role.ARCHIVER in roles and not settings.options.get("archive"):
         raise ConfigError("the archiver role needs --archive")
+    hooks = Hooks(settings)
     async with AsyncExitStack() as cleanup:
         host = await Host.open(
             settings.store, settings.options, page_max_body_bytes=PAGE_BODY_BYTES
@@ -53,16 +55,20 @@ async def running(settings: Settings) -> AsyncIterator[Address | None]:
                 "or use a redis:// or scylla:// store"
             )
         directory = Directory()
+        await cleanup.enter_async_context(hooks.running(host, directory))
         if stages := [stage for role, stage in _STAGES.items() if role in roles]:
             await host.start(stages, directory, fanout_batch_size=settings.fanout_batch_size)
-        writer = Writer(host, directory.announce) if Role.WRITER in roles else None
+        writer = None
+        if Role.WRITER in roles:
+            writer = Writer(host, directory.announce, hooks.after_send)
         gateway = None
         if Role.GATEWAY in roles:
-            gateway = Gateway(settings.gateway, host, directory, writer)
+            gateway = Gateway(settings.gateway, host, directory, writer, hooks)
             cleanup.push_async_callback(gateway.peers.close)
         if host.is_shared and roles & _LINKED:
             inlets = Inlets(host, directory, writer, gateway.seen_elsewhere if gateway else None)
             await cleanup.enter_async_context(_linked(settings, host, inlets, gateway))
+        cleanup.enter_context(directory.complete())  # only while the links are up
         if gateway is not None:
             cleanup.push_async_callback(gateway.drain, DRAIN_TIMEOUT_S)
         yield await gateway.listen(tls) if gateway else None

@@ -16,6 +16,8 @@ PER_USER_MSG_RATE_BURST = 40
 CONN_SEND_HARD_WATERMARK_ITEMS = 8_000
 MAX_DEVICES_PER_USER = 16
 MAX_CONNECTIONS = 100_000
+MODERATION_SYNC_TIMEOUT_MS = 300
+WEBHOOK_FAIL_POLICY = "fail-closed"
 
 
 class Role(StrEnum):
@@ -45,11 +47,24 @@ class GatewaySettings(Struct, frozen=True, kw_only=True):
         return f"GatewaySettings({self.host}:{self.port})"  # never the secret
 
 
+class HookSettings(Struct, frozen=True, kw_only=True):
+    moderation_url: str | None = None
+    after_send_url: str | None = None
+    offline_url: str | None = None
+    secret: str | None = None
+    fail_policy: str = WEBHOOK_FAIL_POLICY
+    moderation_timeout_ms: int = MODERATION_SYNC_TIMEOUT_MS
+
+    def __repr__(self) -> str:
+        return "HookSettings()"  # never the secret or a URL
+
+
 class Settings(Struct, frozen=True, kw_only=True):
     store: str
     options: Options
     roles: frozenset[Role]
     gateway: GatewaySettings
+    hooks: HookSettings = HookSettings()
     rpc_port: int = 0
     fanout_batch_size: int = DEFAULT_FANOUT_BATCH_SIZE
 

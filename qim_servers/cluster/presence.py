@@ -4,8 +4,10 @@ Presence is never stored. A gateway tells each process its own over their link, 
 that link, so a dead gateway leaves nothing behind.
 """
 
+import asyncio
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 from qim_store._messenger.host import Entry
@@ -88,6 +90,21 @@ class Directory:
 
     def __init__(self) -> None:
         self._gateways: dict[Gateway, Online] = {}
+        self._last_known: list[Online] | None = None
+        self.has_met_gateways = asyncio.Event()
+        self.on_delivered: Callable[[Sequence[GroupDispatch]], None] | None = None
+
+    @contextmanager
+    def complete(self) -> Iterator[None]:
+        """For as long as every gateway is linked.
+
+        A process delivers a little before and after that, when everyone would seem offline.
+        """
+        self.has_met_gateways.set()
+        try:
+            yield
+        finally:
+            self._last_known = list(self._gateways.values())
 
     def enter(self, gateway: Gateway) -> Online:
         return self._gateways.setdefault(gateway, Online())
@@ -103,6 +120,13 @@ class Directory:
                 found[device] = max(epoch, found.get(device, 0))
         return found
 
+    def offline(self, tenant: int, recipients: bytes) -> bytes:
+        """Those of the packed users who have no device on any gateway."""
+        for online in self._last_known or self._gateways.values():
+            if users := online.among(tenant, recipients):
+                recipients = packing.difference(recipients, array("Q", users).tobytes())
+        return recipients
+
     def delivered(self, dispatches: Sequence[GroupDispatch]) -> None:
         for gateway, online in list(self._gateways.items()):
             entries = [
@@ -112,6 +136,8 @@ class Directory:
             ]
             if entries:
                 gateway.push(entries)
+        if self.on_delivered is not None:
+            self.on_delivered(dispatches)
 
     def took_over(self, shard: int) -> None:
         for gateway in list(self._gateways):

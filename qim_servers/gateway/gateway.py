@@ -16,6 +16,7 @@ from qim_servers.gateway.reads import Reader
 from qim_servers.gateway.requests import Requests
 from qim_servers.gateway.site import Site
 from qim_servers.gateway.writes import Writes
+from qim_servers.hooks.hooks import Hooks
 from qim_servers.settings import GatewaySettings
 from qim_servers.tasks import Tasks
 from qim_servers.wire import frames, payloads
@@ -36,7 +37,12 @@ _GOODBYE_S = 2.5
 
 class Gateway:
     def __init__(
-        self, settings: GatewaySettings, host: Host, directory: Directory, writer: Writer | None
+        self,
+        settings: GatewaySettings,
+        host: Host,
+        directory: Directory,
+        writer: Writer | None,
+        hooks: Hooks,
     ) -> None:
         self.settings = settings
         self.identity = host.identity
@@ -50,7 +56,9 @@ class Gateway:
         self._audiences = Audiences()
         self.peers = Peers(host, self, online, lambda: self._pusher.stir(range(host.shards)))
         writes = Writes(host.identity, writer, self.peers, self._work)
-        self._requests = Requests(Reader(host, directory), writes, self._audiences, self._work)
+        self._requests = Requests(
+            Reader(host, directory), writes, self._audiences, self._work, hooks.moderator
+        )
         self._ping_interval_ms = round(1000 * settings.ping_interval_s)
         self._pong = pb.Pong(ping_interval_ms=self._ping_interval_ms).SerializeToString()
         self.upgrade = Site(is_development=settings.jwt_secret is None).upgrade

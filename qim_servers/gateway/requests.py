@@ -43,7 +43,9 @@ _LARGE: dict[int, tuple[int, str, int]] = {
 
 
 class Requests:
-    def __init__(self, reader: Reader, writes: Writes, audiences: Audiences, work: Tasks) -> None:
+    def __init__(
+        self, reader: Reader, writes: Writes, audiences: Audiences, work: Tasks, moderator: None
+    ) -> None:
         self._reader = reader
         self._writes = writes
         self._audiences = audiences

@@ -22,7 +22,9 @@ _CLIENTS_FIRST_GROUP_ID = 1 << 62  # so that no client can take an id that an ap
 class Writer:
     """`announce` gets a tenant, a room and a RoomBatch for those who have joined it."""
 
-    def __init__(self, host: Host, announce: Callable[[int, str, bytes], None]) -> None:
+    def __init__(
+        self, host: Host, announce: Callable[[int, str, bytes], None], after_send: None
+    ) -> None:
         self._host = host
         self._announce = announce
         self._rooms = Rooms()

@@ -9,12 +9,12 @@ import typer
 
 from qim_servers import settings as defaults
 from qim_servers.cli.failures import CommandError, needing
-from qim_servers.settings import GatewaySettings, Role, Settings
+from qim_servers.settings import GatewaySettings, HookSettings, Role, Settings
 from qim_store._messenger.options import Options
 from qim_store._model import constants
 
 _DEFAULT_STORE = "lsm://./chat"
-_STORAGE, _CLIENTS, _LIMITS = "Storage", "Clients", "Limits"
+_STORAGE, _CLIENTS, _LIMITS, _HOOKS = "Storage", "Clients", "Limits", "Webhooks"
 _CENTURY_DAYS = 36_500
 
 
@@ -116,6 +116,24 @@ def serve(
     max_connections: Annotated[
         int, _setting("max-connections", "For this gateway.", _LIMITS, min=1)
     ] = defaults.MAX_CONNECTIONS,
+    webhook_moderation_url: Annotated[
+        str | None, _setting("webhook-moderation-url", "Asked before each message.", _HOOKS)
+    ] = None,
+    webhook_after_send_url: Annotated[
+        str | None, _setting("webhook-after-send-url", "Told of each new message.", _HOOKS)
+    ] = None,
+    webhook_offline_url: Annotated[
+        str | None, _setting("webhook-offline-url", "Told of offline recipients.", _HOOKS)
+    ] = None,
+    webhook_secret: Annotated[
+        str | None, _setting("webhook-secret", "Signs them. Required with any URL.", _HOOKS)
+    ] = None,
+    webhook_fail_policy: Annotated[
+        str, _setting("webhook-fail-policy", "With no verdict: fail-open or fail-closed.", _HOOKS)
+    ] = defaults.WEBHOOK_FAIL_POLICY,
+    moderation_sync_timeout_ms: Annotated[
+        int, _setting("moderation-sync-timeout-ms", "To wait for a verdict.", _HOOKS)
+    ] = defaults.MODERATION_SYNC_TIMEOUT_MS,
     as_json: Annotated[
         bool, typer.Option("--json", help="Say that it is ready in one line of JSON.")
     ] = False,
@@ -148,11 +166,20 @@ def serve(
         max_devices=max_devices_per_user,
         max_connections=max_connections,
     )
+    hooks = HookSettings(
+        moderation_url=webhook_moderation_url,
+        after_send_url=webhook_after_send_url,
+        offline_url=webhook_offline_url,
+        secret=webhook_secret,
+        fail_policy=webhook_fail_policy,
+        moderation_timeout_ms=moderation_sync_timeout_ms,
+    )
     settings = Settings(
         store=_store(store, is_split=bool(role)),
         options=options,
         roles=frozenset(role or set(Role) - (set() if archive else {Role.ARCHIVER})),
         gateway=gateway,
+        hooks=hooks,
         rpc_port=rpc_port,
         fanout_batch_size=fanout_batch_size,
     )

@@ -1,0 +1,1 @@
+"""Webhooks: moderation before a send, a notice after it, and pushes for those who are offline."""
