@@ -43,6 +43,7 @@ from qim_store._model.results import (
     SyncPage,
     Unread,
 )
+from qim_store._model.stats import Stats
 from qim_store._pipeline.materializer import (
     DispatchLogRecord,
     MailboxMaterializer,
@@ -98,6 +99,7 @@ __all__ = [
     "SendAck",
     "ShardReadiness",
     "ShardTakeover",
+    "Stats",
     "StoreClosed",
     "StoreLocked",
     "SyncPage",

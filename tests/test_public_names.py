@@ -16,7 +16,7 @@ LIBRARY = """
     InvalidArgument LaneNotReady MailboxMaterializer MailboxPullRequest MailboxRangeQuery
     MailboxStore MemberPage Message MessageId MessageState MessageStore Messenger NotFound
     OutcomeUnknown Outgoing Overloaded PayloadTooLarge PermissionDenied PushBatch QimError
-    ReadinessFailed SendAck ShardReadiness ShardTakeover StoreClosed StoreLocked SyncPage
+    ReadinessFailed SendAck ShardReadiness ShardTakeover Stats StoreClosed StoreLocked SyncPage
     Unavailable Unread direct group open open_blocking open_mailbox_store open_message_store
 """
 CONTRACTS = """
@@ -29,7 +29,7 @@ CONTRACTS = """
 """
 MESSENGER = """
     add_members backup close conversations create_group edit history listen mark_read members
-    recall remove_members send send_many settle sync tenant unread
+    recall remove_members send send_many settle stats sync tenant unread
 """
 
 

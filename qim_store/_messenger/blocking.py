@@ -170,6 +170,7 @@ class BlockingMessenger:
     add_members = _blocking(Messenger.add_members)
     remove_members = _blocking(Messenger.remove_members)
     members = _blocking(Messenger.members)
+    stats = _blocking(Messenger.stats)
     backup = _blocking(Messenger.backup)
 
     def tenant(self, tenant_id: int) -> "BlockingMessenger":

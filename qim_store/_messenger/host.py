@@ -1,6 +1,5 @@
 """What the reference servers need of a handle, beyond its public calls."""
 
-import os
 from collections.abc import Collection, Sequence
 from typing import Self
 
@@ -11,7 +10,9 @@ from qim_store._model import ids, views
 from qim_store._model.constants import INLINE_BODY_MAX_BYTES
 from qim_store._model.records import EVENTS, MESSAGE, READ, MessageRecord, State
 from qim_store._model.results import Event, Unread
+from qim_store._model.stats import HandleStats
 from qim_store._pipeline import sharing
+from qim_store._pipeline.meters import trace
 from qim_store._pipeline.signals import DeliveryListener
 
 Entry = tuple[int, Sequence[int], bytes]  # tenant, users, a mailbox entry's payload
@@ -25,10 +26,11 @@ class Host:
 
     def __init__(self, messenger: Messenger, dedup_window_ms: int) -> None:
         self.messenger = messenger
-        self.identity = os.urandom(sharing.IDENTITY_BYTES)
         self.dedup_window_ms = dedup_window_ms
         self._core = core = messenger._core
+        self.identity = core.pipeline.identity
         self.is_shared = core.survives_fork  # whether other processes can open the store
+        self.stores, self.now_ms = core.stores, core.now_ms
         self.shards = core.stores.mailboxes.shards
 
     @classmethod
@@ -56,8 +58,19 @@ class Host:
         owners = await self._core.stores.registry.attend(
             sharing.attendee(self.identity, (), note), ttl_s
         )
-        notes = {owner[: sharing.IDENTITY_BYTES]: sharing.note_of(owner) for owner in owners}
-        return {name: note for name, note in notes.items() if note and name != self.identity}
+        notes = ((owner[: sharing.IDENTITY_BYTES], sharing.note_of(owner)) for owner in owners)
+        return {name: note for name, note in notes if note and name != self.identity}
+
+    def stats(self) -> HandleStats:
+        return self._core.pipeline.stats()
+
+    async def leases(self) -> dict[str, tuple[bytes, int] | None]:
+        """For each job, the identity of its holder and the lease's epoch."""
+        names = self._core.pipeline.job_names
+        return {
+            name: (lease.owner[: sharing.IDENTITY_BYTES], lease.epoch) if lease else None
+            for name, lease in zip(names, await self.stores.registry.leases(names), strict=True)
+        }
 
     def proof(self, caller: bytes, called: bytes) -> bytes:
         """Shows that one process of the stack can read the store, to one other."""
@@ -86,6 +99,7 @@ class Host:
                     previews.append((tenant, (user,), view(event, record, user, now_ms)))
                 if rest := list(others):
                     previews.append((tenant, rest, view(event, record, rest[0], now_ms)))
+        trace("push", events)
         return previews
 
     async def membership_edges(self, tenant: int, user: int, conversation: str) -> list[int]:

@@ -45,7 +45,9 @@ from qim_store._model.results import (
     SyncPage,
     Unread,
 )
+from qim_store._model.stats import Stats
 from qim_store._pipeline.batcher import BATCH_MAX_BYTES, BATCH_MAX_ITEMS
+from qim_store._pipeline.lags import with_lags
 from qim_store._pipeline.materializer import MailboxPullRequest
 
 _LISTEN_WAIT_S = 60
@@ -281,6 +283,11 @@ class Messenger:
         page = everyone[start : start + limit].tolist()
         finished = start + limit >= len(everyone)
         return MemberPage(page, None if finished else core.signer.seal(scope, page[-1].to_bytes(8)))
+
+    async def stats(self) -> Stats:
+        """The stages' timings and lags, and what must be zero. They cover every tenant."""
+        self._core.check_usable()
+        return await with_lags(self._core.pipeline.stats(), self._core.stores)
 
     async def backup(self, path: str | PathLike[str]) -> None:
         """Copy the whole store, every tenant of it, into a new directory. Writes may go on."""

@@ -8,6 +8,7 @@ has lost what the hot tier may have dropped.
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
+from time import perf_counter
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from qim_store._model.constants import MIB
 from qim_store._model.errors import Fenced, ReadinessFailed
 from qim_store._model.records import EVENTS, Codec, MessageRecord, Record, encode
 from qim_store._model.views import MESSAGE_KINDS
+from qim_store._pipeline.meters import Meter, trace
 from qim_store._pipeline.stores import Archiving
 from qim_store.contracts import OUTBOX, CommitLog, ShardRegistry
 
@@ -67,6 +69,7 @@ class HistoryArchiver:
         self._log = log
         self._now_ms = now_ms
         self._keep_hot_ms = keep_hot_ms
+        self.meter = Meter()
 
     async def run(self) -> None:
         """Copying and dropping stop together, so the hot tier only grows while this is down."""
@@ -84,7 +87,7 @@ class HistoryArchiver:
     async def _archive_from(self, point: ArchivePoint) -> ArchivePoint:
         hot, archive = self._tiers.hot, self._tiers.archive
         batch = await self._log.read(OUTBOX, point.offset, _BATCH)
-        events = EVENTS.many(batch.records)
+        began, events = perf_counter(), EVENTS.many(batch.records)
         refs = list({(e.conversation, e.seq): None for e in events if e.kind in MESSAGE_KINDS})
         archived: list[tuple[bytes, int, int]] = []
         # One that is not there has expired, or was archived and dropped.
@@ -101,6 +104,8 @@ class HistoryArchiver:
         await _advance(self._tiers.archive_facts, POSITION, point)
         await hot.mark_archived(archived, self._now_ms())
         await _advance(self._tiers.hot_facts, WATERMARK, point)
+        self.meter.batch(len(events), began)
+        trace("archiver", events)
         return point
 
     async def _held_by_archive(self, put: list[MessageRecord]) -> list[tuple[bytes, int, int]]:

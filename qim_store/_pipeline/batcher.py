@@ -27,6 +27,10 @@ class Batcher(Generic[Item, Answer]):
         self._work = asyncio.Event()
         self._task = asyncio.create_task(self._run())
 
+    @property
+    def waiting(self) -> int:
+        return self._items
+
     def submit(self, items: Sequence[Item], size: int) -> asyncio.Future[Sequence[Answer]]:
         """The items stay together and in order. Once their batch starts, cancelling is too late."""
         if self._closing or self._task.done():

@@ -13,6 +13,7 @@ They may so be published twice; the repeat has the same dispatch ids and is drop
 import asyncio
 import copy
 from collections.abc import Iterator, Sequence
+from time import perf_counter
 
 from msgspec import Struct
 
@@ -23,6 +24,7 @@ from qim_store._model.errors import CorruptEntry, OutcomeUnknown, Overloaded, Qi
 from qim_store._model.planner import Outcome, Plan, Planner
 from qim_store._model.records import CommitEvent, Head, encode
 from qim_store._pipeline.id_source import IdSource
+from qim_store._pipeline.meters import Meter, trace
 from qim_store._pipeline.rosters import Rosters
 from qim_store._pipeline.signals import Backoff
 from qim_store.contracts import OUTBOX, CommitLog, MessageStore, unbroken
@@ -60,10 +62,13 @@ class Committer:
         self._dedup_window_ms = dedup_window_ms
         self._lock = asyncio.Lock()  # keeps recovery off the commits that are on their way
         self._may_have_backlog = False
+        self.meter = Meter()
+        self.damage_met = 0
 
     async def commit(self, commands: Sequence[Command]) -> list[Outcome]:
         """Answers in order. Commands of one conversation take effect in that order too."""
         decided: dict[int, Outcome] = {}
+        began = perf_counter()
         try:
             async with self._lock:
                 # While the outbox is down, refuse new work rather than pile up more behind it.
@@ -72,12 +77,16 @@ class Committer:
                 with unbroken():
                     for turns in _first_turns(commands):
                         await self._run_rounds(turns, decided)
+            syncing = perf_counter()
             await self._messages.barrier()
         except QimError as error:
+            self.damage_met += isinstance(error, CorruptEntry)
             self._may_have_backlog = True
             return [
                 _after_failure(error, commands, index, decided) for index in range(len(commands))
             ]
+        self.meter.step("sync", syncing)
+        self.meter.batch(len(commands), began)
         return [decided[index] for index in range(len(commands))]
 
     async def recover(self) -> bool:
@@ -119,14 +128,17 @@ class Committer:
     async def _round(self, turns: list[_Turn], decided: dict[int, Outcome]) -> set[bytes]:
         """Returns the conversations in which another writer got there first."""
         keys = [send.claim_key for turn in turns for send in turn.sends]
+        lap = perf_counter()
         try:
             loaded = await self._messages.load([turn.conversation for turn in turns], keys)
         except CorruptEntry as error:  # which must not fail the others in its batch
             if len(turns) > 1:
                 return {lost for turn in turns for lost in await self._round([turn], decided)}
+            self.damage_met += 1
             decided.update({index: copy.copy(error) for index in turns[0].indexes})
             return set()
         senders = await self._member_senders(turns, loaded.heads)
+        lap = self.meter.step("load", lap)
         now_ms, next_id = await self._id_source.ready()
         claims = dict(zip(keys, loaded.claims, strict=True))
         planner = Planner(now_ms, self._dedup_window_ms, next_id, claims, loaded.seq_floor)
@@ -146,6 +158,7 @@ class Committer:
 
         planned = dict(zip(indexes, outcomes, strict=True))
         lost: set[bytes] = set()
+        lap = self.meter.step("plan", lap)
         try:
             accepted = await self._messages.commit(commits, now_ms) if commits else []
             if not all(accepted):
@@ -160,6 +173,7 @@ class Committer:
         finally:
             decided.update(planned)
 
+        lap = self.meter.step("store", lap)
         events = list(loaded.unpublished)
         for commit in commits:
             if commit.conversation not in lost:
@@ -167,6 +181,7 @@ class Committer:
                 if commit.transition is not None:
                     self._rosters.learn(commit.events[0])
         await self._publish(events)
+        self.meter.step("publish", lap)
         return lost
 
     async def _publish(self, events: Sequence[CommitEvent]) -> None:
@@ -178,6 +193,7 @@ class Committer:
         # Were the confirmation durable first, a crash could leave nobody to publish the event.
         await self._log.hand_over(self._messages)
         await self._messages.confirm(events)
+        trace("commit", events)
 
     async def _member_senders(
         self, turns: Sequence[_Turn], heads: Sequence[Head | None]
@@ -221,6 +237,7 @@ class Committer:
             roster = await self._rosters.at(conversation, head.membership_version)
             return planner.change_members(command, head, roster)
         except QimError as error:
+            self.damage_met += isinstance(error, CorruptEntry)
             return None, [error]
 
 

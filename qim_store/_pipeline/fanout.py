@@ -5,10 +5,12 @@ need not filter by `fencing_epoch`: it says which owner wrote a record, and no m
 """
 
 import asyncio
+from time import perf_counter
 
 from qim_store._model import dispatching, users
 from qim_store._model.constants import DEFAULT_FANOUT_BATCH_SIZE, MEMBERSHIP_BROADCAST_MAX, MIB
 from qim_store._model.records import EVENTS, MEMBERSHIP, CommitEvent
+from qim_store._pipeline.meters import Meter, trace
 from qim_store._pipeline.rosters import Rosters
 from qim_store._pipeline.signals import Pulse, may_hog
 from qim_store.contracts import OUTBOX, CommitLog
@@ -24,13 +26,14 @@ class Fanout:
         self._shards = shards
         self._moved = moved
         self.batch_size = DEFAULT_FANOUT_BATCH_SIZE
+        self.meter = Meter()
 
     async def run(self, fencing_epoch: int) -> None:
         offset = (await self._log.bounds(OUTBOX)).checkpoint
         while True:
             batch = await self._log.read(OUTBOX, offset, self.batch_size)
             step: list[tuple[CommitEvent, bytes, bytes]] = []
-            size, last = 0, batch.offsets[-1]
+            size, last, began = 0, batch.offsets[-1], perf_counter()
             events = EVENTS.many(batch.records)
             for event, record, at in zip(events, batch.records, batch.offsets, strict=True):
                 members: bytes | None = b""
@@ -48,15 +51,25 @@ class Fanout:
                 size += len(recipients)
                 if size >= _STEP_MAX_BYTES or at == last:
                     offset = at + 1
-                    await self._dispatch(step, fencing_epoch, offset)
-                    step, size = [], 0
+                    await self._dispatch(step, fencing_epoch, offset, began)
+                    step, size, began = [], 0, perf_counter()
                     if at != last or may_hog(batch):
                         await asyncio.sleep(0)
 
     async def _dispatch(
-        self, step: list[tuple[CommitEvent, bytes, bytes]], fencing_epoch: int, offset: int
+        self,
+        step: list[tuple[CommitEvent, bytes, bytes]],
+        fencing_epoch: int,
+        offset: int,
+        began: float,
     ) -> None:
-        await self._log.append(dispatching.dispatches(step, self._shards, fencing_epoch))
+        dispatches = dispatching.dispatches(step, self._shards, fencing_epoch)
+        lap = self.meter.step("expand", began)
+        await self._log.append(dispatches)
+        lap = self.meter.step("append", lap)
         # Only now: a position saved first would skip these events after a crash.
         await self._log.save_checkpoint(OUTBOX, offset)
+        self.meter.step("checkpoint", lap)
+        self.meter.batch(len(step), began)
+        trace("fanout", (event for event, _, _ in step))
         self._moved.fire()

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import os
+from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
@@ -11,12 +12,14 @@ from msgspec.structs import replace
 
 from qim_store._model.errors import QimError, ReadinessFailed, StoreClosed, Unavailable
 from qim_store._model.records import GroupDispatch
+from qim_store._model.stats import CORRUPT_ENTRY, JOB_STOPPED, WRITE_FAILED, HandleStats
 from qim_store._pipeline.archiver import HistoryArchiver
 from qim_store._pipeline.batcher import Batcher
 from qim_store._pipeline.committer import Committer
 from qim_store._pipeline.fanout import Fanout
 from qim_store._pipeline.id_source import IdSource
 from qim_store._pipeline.materializer import MailboxMaterializer, replay_from
+from qim_store._pipeline.meters import ShardsMeter
 from qim_store._pipeline.projection import SessionProjection
 from qim_store._pipeline.read_marker import ReadMarker
 from qim_store._pipeline.retention import Retention
@@ -46,7 +49,7 @@ class Pipeline:
         mailbox_retention_ms: int | None,
         archive_after_ms: int,
     ) -> None:
-        owner = os.urandom(IDENTITY_BYTES)
+        self.identity = owner = os.urandom(IDENTITY_BYTES)
         self._stores = stores
         self._shards = range(stores.mailboxes.shards)
         self._moved = Pulse()
@@ -65,10 +68,20 @@ class Pipeline:
         )
         self.commands = Batcher(self._committer.commit)
         self.reads = Batcher(ReadMarker(stores.sessions, stores.log, self.ids).mark)
+        self._projection = SessionProjection(stores.sessions, stores.log, self._moved)
+        self._delivery = ShardsMeter()
+        self._meters = {
+            "commit": self._committer.meter,
+            "fanout": self.fanout.meter,
+            "mailbox": self._delivery,
+            "sessions": self._projection.meter,
+        }
         jobs = self._jobs()
         if stores.archiving is not None:
             archiver = HistoryArchiver(stores.archiving, stores.log, now_ms, archive_after_ms)
             jobs["archiver"] = lambda _: archiver.run()
+            self._meters["archiver"] = archiver.meter
+        self.job_names = list(jobs)
         self._supervisor = Supervisor(stores.registry, owner, jobs, self._wake_everyone)
 
     def specialize(self, kinds: Collection[str], listener: DeliveryListener) -> None:
@@ -107,6 +120,26 @@ class Pipeline:
         await self._supervisor.stop()
         with suppress(QimError):  # the next writer then starts past the whole window
             await self.ids.close()
+
+    def stats(self) -> HandleStats:
+        supervisor, engine = self._supervisor, Counter[str]()
+        for backend in self._stores.backends():
+            engine.update(backend.figures())
+        damage = self._committer.damage_met + supervisor.damage_met + engine.pop(CORRUPT_ENTRY, 0)
+        return HandleStats(
+            stages={name: meter.read() for name, meter in self._meters.items()},
+            invariants={
+                CORRUPT_ENTRY: damage,
+                JOB_STOPPED: len(supervisor.stopped),
+                WRITE_FAILED: engine.pop(WRITE_FAILED, 0),
+            },
+            waiting_writes=self.commands.waiting + self.reads.waiting,
+            jobs=tuple(supervisor.held()),
+            stopped={name: _reason(cause) for name, cause in supervisor.stopped.items()},
+            paused_shards=tuple(sorted(self._delivery.paused)),
+            pauses=dict(self._delivery.pauses),
+            engine=dict(engine),
+        )
 
     async def hears_of(self, shard: int) -> bool:
         """Whether the watchers will be woken for the shard's new entries."""
@@ -178,16 +211,20 @@ class Pipeline:
 
     def _jobs(self) -> dict[str, Job]:
         stores = self._stores
-        projection = SessionProjection(stores.sessions, stores.log, self._moved)
 
         async def deliver(shard: int, _: Lease) -> None:
             worker = ShardWorker(
-                shard, self.materializer, stores.mailboxes, stores.log, self._delivered
+                shard,
+                self.materializer,
+                stores.mailboxes,
+                stores.log,
+                self._delivered,
+                self._delivery,
             )
             await worker.run(partial(self._shard_is_ready, shard))
 
         async def project(shard: int, _: Lease) -> None:
-            await projection.run(shard)
+            await self._projection.run(shard)
 
         jobs: dict[str, Job] = {
             "fanout": lambda lease: self.fanout.run(lease.epoch),
@@ -239,3 +276,8 @@ class Pipeline:
     def _wake_everyone(self) -> None:
         self.watchers.wake_all()
         self._moved.fire()
+
+
+def _reason(cause: Exception) -> str:
+    """Only our own errors are known to quote no message."""
+    return str(cause) if isinstance(cause, QimError) else type(cause).__name__

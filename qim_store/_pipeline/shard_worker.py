@@ -9,11 +9,13 @@ import asyncio
 import logging
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from time import perf_counter
 
 from qim_store._model.constants import LANE_COUNT
 from qim_store._model.errors import Overloaded, QimError
 from qim_store._model.records import DISPATCHES, GroupDispatch
 from qim_store._pipeline.materializer import MailboxMaterializer, ShardTakeover, replay_from
+from qim_store._pipeline.meters import ShardsMeter, trace_dispatches
 from qim_store._pipeline.signals import Backoff
 from qim_store.contracts import CommitLog, MailboxStore
 
@@ -31,7 +33,9 @@ class ShardWorker:
         mailboxes: MailboxStore,
         log: CommitLog,
         delivered: Callable[[Sequence[GroupDispatch]], None],
+        meter: ShardsMeter,
     ) -> None:
+        self._meter = meter
         self._shard = shard
         self._materializer = materializer
         self._mailboxes = mailboxes
@@ -55,10 +59,14 @@ class ShardWorker:
                     await self._next_batch(stragglers)
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
+        finally:
+            self._meter.paused.discard(self._shard)
 
     async def _next_batch(self, stragglers: asyncio.TaskGroup) -> None:
         batch = await self._log.read(self._shard, self._taken, _BATCH)
+        meter, began = self._meter, perf_counter()
         dispatches = DISPATCHES.many(batch.records)
+        lap = meter.step("decode", began)
         self._taken = batch.offsets[-1] + 1
         backoff = Backoff()
         while True:
@@ -69,8 +77,14 @@ class ShardWorker:
                 )
                 break
             except Overloaded:  # as far ahead of the slowest lane as the store allows
+                meter.pause(self._shard)
                 await backoff.pause()
+        meter.paused.discard(self._shard)
+        lap = meter.step("store_call", lap)
+        trace_dispatches("mailbox", dispatches)
         self._delivered(dispatches)
+        meter.step("notify", lap)
+        meter.batch(len(dispatches), began)
         for lane, error in result.behind.items():
             logger.warning("lane %d of shard %d fell behind: %s", lane, self._shard, error)
             self._lagging.add(lane)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from time import monotonic
 
-from qim_store._model.errors import Fenced, QimError, ReadinessFailed, StoreClosed
+from qim_store._model.errors import CorruptEntry, Fenced, QimError, ReadinessFailed, StoreClosed
 from qim_store._pipeline.sharing import attendee, for_each, kind_of, share_of
 from qim_store._pipeline.signals import Backoff
 from qim_store.contracts import Lease, ShardRegistry, unbroken
@@ -43,9 +43,13 @@ class Supervisor:
         self._quiet_until = 0.0
         self._renewing: asyncio.Task[None] | None = None
         self.stopped: dict[str, Exception] = {}  # jobs that can't go on, and why
+        self.damage_met = 0
 
     def runs(self, name: str) -> bool:
         return name in self._held
+
+    def held(self) -> list[str]:
+        return [name for name in self._jobs if name in self._held]
 
     def specialize(self, kinds: Collection[str]) -> None:
         """Before starting: run jobs of these kinds only."""
@@ -131,6 +135,7 @@ class Supervisor:
                 # A store or a task group may answer cancellation with an error of its own.
                 if (task := asyncio.current_task()) is not None and task.cancelling():
                     return
+                self.damage_met += isinstance(error, CorruptEntry)
                 repeated, last = str(error) == last, str(error)
                 if _stops(error, repeated=repeated):
                     if last not in map(str, self.stopped.values()):

@@ -1,7 +1,7 @@
 """What a URL opens: a set of stores that become durable together."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Self
 
 from msgspec import Struct
@@ -67,6 +67,13 @@ class Backend(ABC):
     def difference_from(self, identity: bytes) -> str:
         """For an error message: why this is not the store that had that identity."""
         return "it is another store, or has been wiped"
+
+    def figures(self) -> Mapping[str, int]:
+        """For `stats()`, with no I/O. A name that ends in `_total` only rises.
+
+        `corrupt_entry` and `write_failed` count towards the invariants of those names.
+        """
+        return {}
 
     async def tidy(self) -> None:  # noqa: B027
         """Do a bounded part of any upkeep. One of the store's handles calls it every second."""

@@ -28,6 +28,10 @@ class ShardRegistry(Store, ABC):
         """Does nothing unless the lease is still this one."""
 
     @abstractmethod
+    async def leases(self, names: Sequence[str]) -> Sequence[Lease | None]:
+        """Who holds each now: None if it was released, or has run out. Changes nothing."""
+
+    @abstractmethod
     async def fact(self, name: str) -> bytes | None:
         """The latest value."""
 
@@ -80,6 +84,11 @@ class LocalRegistry(ShardRegistry, ABC):
         self.backend.check_open()
         if lease.name in self._leases and self._leases[lease.name][0] == lease:
             del self._leases[lease.name]
+
+    async def leases(self, names: Sequence[str]) -> Sequence[Lease | None]:
+        self.backend.check_open()
+        held = (self._leases.get(name, (None, 0.0)) for name in names)
+        return [lease if time.monotonic() < deadline else None for lease, deadline in held]
 
     async def _next_epoch(self) -> int:
         # One stored counter for each open keeps epochs rising without a write for each lease.

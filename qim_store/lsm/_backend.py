@@ -44,6 +44,9 @@ class LsmBackend(Backend):
     def check_open(self) -> None:
         self.engine.check_open()
 
+    def figures(self) -> dict[str, int]:
+        return self.engine.figures()
+
     async def barrier(self) -> None:
         await self.engine.barrier()
 

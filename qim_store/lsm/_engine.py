@@ -14,6 +14,7 @@ from qim_store._model.errors import (
     StoreLocked,
     Unavailable,
 )
+from qim_store._model.stats import WRITE_FAILED
 from qim_store._native import lib
 from qim_store.contracts import BackendOptions
 from qim_store.lsm._catalog import Catalog, ManifestInDoubt
@@ -105,6 +106,16 @@ class Engine:
             )
         if self._closing is not None:
             raise StoreClosed("this store was closed; open it again")
+
+    def figures(self) -> dict[str, int]:
+        version = self.catalog.version
+        return self.maintenance.figures() | {
+            "runs": len(version.runs),
+            "run_bytes": sum(run.info.size for run in version.runs.values()),
+            "memtable_bytes": sum(memtable.size for memtable in version.memtables),
+            "write_stalls_total": self.writer.stalls,
+            WRITE_FAILED: int(self.writer.failure is not None),
+        }
 
     async def barrier(self) -> None:
         self.check_open()

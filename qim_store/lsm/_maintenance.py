@@ -6,12 +6,14 @@ one nor delays closing. A job that fails removes its output and is tried again l
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any
 
 from qim_store._model.constants import KIB, MIB
 from qim_store._model.errors import CorruptEntry
+from qim_store._model.stats import CORRUPT_ENTRY
 from qim_store._native import lib
 from qim_store.lsm import _policy
 from qim_store.lsm._catalog import Catalog, Change, ManifestInDoubt
@@ -25,6 +27,7 @@ _MAX_MERGES = 4
 # The directory, its lock, two logs, the manifest, and merges' output.
 _OTHER_FILES = 5 + _MAX_MERGES
 _CROWDED = 0.75
+_COUNTED = "flushes_total", "compactions_total", "compacted_bytes_total", "job_errors_total"
 
 
 class _Stopped(Exception):
@@ -50,6 +53,10 @@ class Maintenance:
         self._merging: set[asyncio.Task[None]] = set()
         self._busy: set[Run] = set()
         self._stopped = False
+        self._done = Counter(dict.fromkeys(_COUNTED, 0))
+
+    def figures(self) -> dict[str, int]:
+        return {**self._done, "compactions_running": len(self._merging)}
 
     @property
     def crowded(self) -> bool:
@@ -110,6 +117,7 @@ class Maintenance:
             )
 
         await self._or_abandon(job(), list(merges.values()))
+        self._done["flushes_total"] += 1
 
     def _pick(self, tree: Tree, quiet: bool) -> Sequence[Run]:
         runs = self._catalog.version.trees[tree]
@@ -136,6 +144,8 @@ class Maintenance:
                     raise _Stopped
             change = {tree: (runs, merge.run)}
             await self._catalog.install(change, trimmed_entries=merge.trimmed_entries)
+            read = sum(run.info.size for run in runs)
+            self._done.update(compactions_total=1, compacted_bytes_total=read)
 
         try:
             await self._or_abandon(job(), [merge])
@@ -203,6 +213,8 @@ class Maintenance:
                     "background work in %s failed: %s", self._catalog.directory.path, error
                 )
                 self.error = error
+                self._done["job_errors_total"] += 1
+                self._done[CORRUPT_ENTRY] += isinstance(error, CorruptEntry)
                 self._catalog.on_change()
             self.poke(quiet=quiet)
 

@@ -59,6 +59,7 @@ class Writer:
         self.memtable = Memtable()
         self.failure: BaseException | None = None
         self.filled_a_memtable = False
+        self.stalls = 0
         self._settings = settings
         self._enough_bytes = min(_GATHER_ENOUGH_BYTES, settings.memtable_size // 16)
         self._reader = reader
@@ -254,6 +255,7 @@ class Writer:
             stuck = full and len(self._catalog.version.memtables) >= _MAX_MEMTABLES
             if not stuck and self._open.size < _GROUP_MAX_BYTES:
                 return
+            self.stalls += stuck
             cause = self._maintenance.error
             if (stuck and cause is not None) or time.monotonic() >= deadline:
                 why = "the disk is not keeping up" if cause is None else f"flushing fails: {cause}"

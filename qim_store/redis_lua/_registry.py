@@ -9,7 +9,7 @@ from qim_store.redis_lua._scripts import Script, script
 from qim_store.redis_lua._store import RedisStore
 
 _ACQUIRE, _RELEASE, _ATTEND = script("lease_acquire"), script("lease_release"), script("attend")
-_READ, _SWAP = script("fact_read"), script("fact_swap")
+_HOLDERS, _READ, _SWAP = script("lease_read"), script("fact_read"), script("fact_swap")
 
 
 class RedisRegistry(RedisStore, ShardRegistry):
@@ -27,6 +27,12 @@ class RedisRegistry(RedisStore, ShardRegistry):
 
     async def release(self, lease: Lease) -> None:
         await self._call(_RELEASE, lease.name, lease.owner, lease.epoch)
+
+    async def leases(self, names: Sequence[str]) -> Sequence[Lease | None]:
+        return [
+            Lease(name, owner, epoch) if epoch else None
+            for name, (epoch, owner) in zip(names, await self._call(_HOLDERS, *names), strict=True)
+        ]
 
     async def attend(self, owner: bytes, ttl_s: float) -> Sequence[bytes]:
         owners: list[bytes] = await self._call(_ATTEND, owner, math.ceil(ttl_s * 1000))

@@ -58,6 +58,17 @@ class ScyllaRegistry(ScyllaStore, ShardRegistry):
         self.backend.check_open()
         await self._row_of(lease.name).change(rule)
 
+    async def leases(self, names: Sequence[str]) -> Sequence[Lease | None]:
+        self.backend.check_open()
+        rows, now_ms = await each(Register.read, set(map(self._row_of, names))), wall_ms()
+        held = {
+            name: Lease(name, owner, epoch)
+            for _, row in rows
+            for name, (owner, epoch, until_ms) in row.held.items()
+            if until_ms > now_ms
+        }
+        return [held.get(name) for name in names]
+
     async def attend(self, owner: bytes, ttl_s: float) -> Sequence[bytes]:
         self.backend.check_open()
         until_ms = wall_ms() + math.ceil(ttl_s * 1000) if ttl_s else 0

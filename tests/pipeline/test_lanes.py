@@ -153,8 +153,12 @@ class TestLanes(OnEachLayout):
         ahead = await arrival(im, chat.fast, 12)
         assert ahead == numbers(0, 15)[: len(ahead)]
         assert refused == {0}
+        stats = await im.stats()
+        assert (stats.handle.paused_shards, stats.shards[0].lanes_behind) == ((0,), 1)
         fault.release()
         await im.settle()
+        handle = (await im.stats()).handle
+        assert (handle.paused_shards, list(handle.pauses)) == ((), [0])
         assert await texts(im, chat.slow) == await texts(im, chat.fast) == numbers(0, 31)
 
     @one_and_many_shards

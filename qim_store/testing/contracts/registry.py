@@ -38,6 +38,15 @@ class RegistrySuite(ContractSuite):
         await registry.release(first)
         assert await registry.acquire("job", b"a", _LONG_S) is None
 
+    async def test_a_lease_is_shown_only_while_it_is_held(self, storage: Storage) -> None:
+        registry = storage.stores.registry
+        lease = await _take(registry, b"a")
+        await registry.acquire("brief/40", b"a", _SHORT_S)
+        while list(await registry.leases(["brief/40", "job", "never"])) != [None, lease, None]:
+            await asyncio.sleep(_SHORT_S)
+        await registry.release(lease)
+        assert list(await registry.leases(["job"])) == [None]
+
     async def test_renewing_a_lease_extends_it(self, storage: Storage) -> None:
         registry = storage.stores.registry
         await _take(registry, b"a", _SHORT_S)

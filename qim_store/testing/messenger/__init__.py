@@ -15,6 +15,7 @@ from qim_store.testing.messenger.results import ResultSuite
 from qim_store.testing.messenger.retries import RetrySuite
 from qim_store.testing.messenger.revisions import RevisionSuite
 from qim_store.testing.messenger.sending import SendingSuite
+from qim_store.testing.messenger.statistics import StatsSuite
 from qim_store.testing.messenger.tenants import TenantSuite
 from qim_store.testing.messenger.unread import UnreadSuite
 from qim_store.testing.messenger.visibility import VisibilitySuite
@@ -40,6 +41,7 @@ class MessengerSuites(
     LimitSuite,
     BadInputSuite,
     HandleSuite,
+    StatsSuite,
     ModelSuite,
 ):
     pass
