@@ -7,6 +7,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from qim_store._messenger.options import Settings
+from qim_store._model.constants import MAILBOX_MAX_ENTRIES_LIMIT
 from qim_store._model.errors import ConfigError, NotFound
 from qim_store._model.results import Durability
 from qim_store._pipeline.archiver import hold_outbox
@@ -94,6 +95,10 @@ async def open_stores(settings: Settings, cleanup: AsyncExitStack) -> Stores:
 
     async def part(option: str, url: StoreUrl, registry: ShardRegistry) -> Backend:
         pinned = await registry.fact(option)
+        if pinned is None and not settings.backend.create:
+            if option == "archive":
+                raise ConfigError("this store has no archive; leave archive= out")
+            raise NotFound(f"{settings.url} is not a chat store, or is only a part of one")
         try:
             options = replace(settings.backend, shards=main.shards, create=pinned is None)
             backend = await backend_at(url, options)
@@ -133,6 +138,21 @@ async def open_stores(settings: Settings, cleanup: AsyncExitStack) -> Stores:
             "part of this store's history is in an archive; open it with its archive="
         )
     return stores
+
+
+async def open_to_inspect(settings: Settings, cleanup: AsyncExitStack) -> Stores:
+    """The stores as they are: none is created, and reading a mailbox trims nothing.
+
+    A reader applies its own retention and cap, for good. So these have the widest, and show all
+    that any of the store's writers has left.
+    """
+    backend = replace(
+        settings.backend,
+        create=False,
+        mailbox_retention_ms=None,
+        mailbox_max_entries=MAILBOX_MAX_ENTRIES_LIMIT,
+    )
+    return await open_stores(replace(settings, backend=backend), cleanup)
 
 
 def assemble(main: Backend, messages: Backend, log: Backend) -> Stores:
