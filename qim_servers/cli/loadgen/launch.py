@@ -1,6 +1,7 @@
 """Everything around a run that must be put back afterwards."""
 
 import asyncio
+import signal
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ def spawned(load: Load, store: str | None, log: str | None, tenant: int) -> dict
 def _measure(load: Load, target: Target) -> dict[str, Any]:
     async def perform() -> Run:
         run = Run(plan, target)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, run.cut_short)
         with display.showing(run):
             await run.perform()
         return run

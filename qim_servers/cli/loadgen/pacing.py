@@ -14,11 +14,15 @@ _GC_THRESHOLD = 200_000
 
 
 async def pace(
-    due_s: Sequence[float], started: float, fire: Callable[[int], None], lateness: Latencies
+    due_s: Sequence[float],
+    started: float,
+    fire: Callable[[int], None],
+    lateness: Latencies,
+    is_enough: Callable[[], bool] = lambda: False,
 ) -> None:
     """Call `fire` with each index of `due_s`, that long after `started` and never sooner."""
     number, count, late = 0, len(due_s), lateness.add
-    while number < count:
+    while number < count and not is_enough():
         stop = min(count, number + _BATCH)
         while number < stop and (delay_s := monotonic() - started - due_s[number]) >= 0:
             late(delay_s)

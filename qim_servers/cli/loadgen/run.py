@@ -35,6 +35,8 @@ class Run:
         self.plan, self.target, self.ledger = plan, target, Ledger(plan)
         self.phase = "Connecting"
         self.connected = 0
+        self.seconds = plan.load.seconds  # less, if the sending is cut short
+        self._is_cut_short = False
         self.usage = Usage(0, None)
         self.unchecked = set(range(plan.load.connections))  # have not finished a last pull
         on_sdk = plan.load.sdk_users
@@ -76,6 +78,12 @@ class Run:
         finally:
             await for_each(self._users, lambda user: user.close())
 
+    def cut_short(self) -> None:
+        """Send no more, and go on to the check."""
+        if self.phase == "Sending":
+            self._is_cut_short = True
+            self.seconds = min(self.seconds, round(monotonic() - self.ledger.started + 0.001, 3))
+
     async def _create_group(self, first: int) -> None:
         owner = next(user for user in self._users[first : first + 2] if isinstance(user, FrameUser))
         self.plan.groups[first] = await asyncio.wait_for(owner.create_group(first), _STEP_TIMEOUT_S)
@@ -89,7 +97,9 @@ class Run:
 
         own_before, server_before = time.process_time(), cpu_seconds(self.target.pid)
         self.phase, ledger.started = "Sending", monotonic()
-        await pacing.pace(self.plan.due_s, ledger.started, fire, ledger.lateness)
+        await pacing.pace(
+            self.plan.due_s, ledger.started, fire, ledger.lateness, lambda: self._is_cut_short
+        )
         self.phase, deadline = "Waiting for answers", monotonic() + self.plan.load.wait_s
         while ledger.unanswered and monotonic() < deadline:
             await asyncio.sleep(_ROUND_S)
