@@ -15,7 +15,7 @@ FUZZED := $(patsubst native/%.c,build/fuzz/objects/%.o,$(wildcard native/*.c))
 FUZZ_NEEDS := $(patsubst %,build/fuzz/%/fuzzer,$(filter kernels runs operations,$(TARGET))) \
 	$(if $(filter python,$(TARGET)),.venv/atheris)
 
-.PHONY: services services-stop scale-out stack-kills proto
+.PHONY: acceptance services services-stop conformance scale-out stack-kills proto
 .PHONY: build demo test lint test-install torture chaos scale sanitize fuzz need-clang need-redis need-chromium clean
 .SECONDARY: $(FUZZED) $(patsubst fuzz/%.c,build/fuzz/harness/%.o,$(wildcard fuzz/*.c))
 
@@ -61,10 +61,19 @@ test-install: build
 
 torture: build
 	$(BIN)/python -m tests.durability.torture --points 50000 --jobs 2
-	QIM_TEST_LONG=1 $(BIN)/pytest -q -n 2 tests/durability/test_faults.py tests/durability/test_syncs.py
+	QIM_TEST_LONG=1 $(BIN)/pytest -q -n 2 tests/durability
 
 chaos: build need-redis
-	QIM_CHAOS_ROUNDS=20 $(BIN)/pytest -q -s tests/redis_lua/test_chaos.py
+	QIM_TEST_LONG=1 QIM_CHAOS_ROUNDS=20 $(BIN)/pytest -q -s tests/redis_lua/test_chaos.py
+
+# The split stack on servers of its own, under load, while each role is killed and paused.
+acceptance: build need-redis
+	$(BIN)/python -m tests.acceptance $(ARGS)
+
+# Every conformance test and pipeline crash on every configuration, but for those of scale-out.
+conformance: build need-redis
+	QIM_TEST_LONG=1 $(BIN)/pytest -q -n 2 tests/conformance tests/pipeline \
+		--ignore tests/conformance/test_scale_out.py $(ARGS)
 
 # What is too long for `make test`: three Cassandra nodes, restores, every crash, a real trace.
 scale-out: build services

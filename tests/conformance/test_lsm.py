@@ -1,33 +1,36 @@
 # ruff: noqa: RUF012
-from qim_store.testing import Conformance
+from tests.conformance.support import MORE_SEEDS, Configuration
+from tests.long import only_when_long
 
 # So small that flush and compaction run constantly.
 TINY = "lsm://{path}?memtable_size=4KiB&block_size=256&cache_size=8KiB"
 
 
-class TestOneShard(Conformance):
+class TestOneShard(Configuration):
     url = "lsm://{path}"
     model_seed = 2
 
 
-class Test64Shards(Conformance):
+class Test64Shards(Configuration):
     url = "lsm://{path}"
     options = {"shards": 64}
     model_seed = 3
 
 
-class TestTinyMemtablesOneShard(Conformance):
+class TestTinyMemtablesOneShard(Configuration):
     url = TINY
     model_seed = 4
+    long_only = *MORE_SEEDS, "lanes_run_ahead"
 
 
-class TestTinyMemtables64Shards(Conformance):
+@only_when_long
+class TestTinyMemtables64Shards(Configuration):
     url = TINY
     options = {"shards": 64}
     model_seed = 5
 
 
-class TestThreeDirectories(Conformance):
+class TestThreeDirectories(Configuration):
     url = "lsm://{path}/mailboxes"
     options = {"log": "lsm://{path}/log", "messages": "lsm://{path}/messages"}
     model_seed = 6

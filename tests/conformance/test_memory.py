@@ -1,12 +1,14 @@
 # ruff: noqa: RUF012
-from qim_store.testing import Conformance
+from tests.conformance.support import Configuration
+from tests.long import only_when_long
 
 
-class TestOneShard(Conformance):
+class TestOneShard(Configuration):
     url = "memory://"
 
 
-class Test64Shards(Conformance):
+@only_when_long
+class Test64Shards(Configuration):
     url = "memory://"
     options = {"shards": 64}
     model_seed = 1

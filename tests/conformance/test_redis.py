@@ -3,11 +3,11 @@ import secrets
 
 import pytest
 
-from qim_store.testing import Conformance
+from tests.conformance.support import BIG_GROUPS, MORE_SEEDS, Configuration
 from tests.redis_lua.servers import running, url_of
 
 
-class OnRedis(Conformance):
+class OnRedis(Configuration):
     __test__ = False
     instances = 1
 
@@ -36,6 +36,7 @@ class OnRedis(Conformance):
 class TestOneInstance(OnRedis):
     __test__ = True
     model_seed = 7
+    long_only = MORE_SEEDS
 
 
 class TestThreeInstances(OnRedis):
@@ -43,3 +44,4 @@ class TestThreeInstances(OnRedis):
     instances = 3
     options = {"shards": 8}
     model_seed = 8
+    long_only = *MORE_SEEDS, *BIG_GROUPS, "lanes_run_ahead"

@@ -3,7 +3,7 @@ from datetime import timedelta
 import pytest
 
 from qim_store._pipeline import archiver
-from qim_store.testing import Conformance
+from tests.conformance.support import BIG_GROUPS, MORE_SEEDS, Configuration
 from tests.kafka.support import drop_topics
 from tests.long import LONG
 from tests.redis_lua.servers import running, url_of
@@ -11,18 +11,11 @@ from tests.scylla.support import forget_store
 from tests.services.shared import kafka_url, scylla_url
 
 
-class WithKafka(Conformance):
+class WithKafka(Configuration):
     """The servers are shared, so the tests that restore a copy are in tests/scale_out."""
 
     __test__ = False
     model_runs = 15 if LONG else 2
-    only_when_long = ()
-
-    @pytest.fixture(autouse=True)
-    def leave_the_slowest_to_the_long_run(self, request):
-        name = f"{request.function.__module__} {request.node.name}"
-        if not LONG and any(word in name for word in self.only_when_long):
-            pytest.skip("`make scale-out` runs it")
 
     @pytest.fixture(autouse=True)
     def drop_the_topics(self, harness):
@@ -39,7 +32,19 @@ class WithKafka(Conformance):
 class TestCassandraAndKafka(WithKafka):
     __test__ = True
     model_seed = 9
-    only_when_long = "100000_members", "outlives_its_worker", "agree[1", "agree[2", "bad_input"
+    long_only = (
+        *BIG_GROUPS,
+        *MORE_SEEDS,
+        "agree[0-4]",
+        "thousands_of_conversations",
+        "reconnecting_without_news",
+        "contracts.log",  # tests/kafka runs it
+        "mailbox_arguments",
+        "bad_input",
+        "messenger.limits",
+        "messenger.results",
+        "messenger.sending",
+    )
 
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
@@ -50,14 +55,17 @@ class TestCassandraAndKafka(WithKafka):
 class TestRedisKafkaAndArchive(WithKafka):
     __test__ = True
     model_seed = 10
-    # These never reach the archive, and test_redis.py or the class above runs each.
-    only_when_long = (
+    # These are not about the archive, and test_redis.py or the class above runs each.
+    long_only = (
         "contracts.mailbox",
         "contracts.log",
         "registry",
         "sessions",
+        "materializer",
         "agree[",
         "bad_input",
+        *(f"messenger.{name}" for name in ("cursors", "delivery", "groups", "handles", "lanes")),
+        *(f"messenger.{name}" for name in ("limits", "ordering", "results", "sending", "waiting")),
     )
 
     @pytest.fixture(scope="class", autouse=True)

@@ -85,15 +85,16 @@ class Scenario(NamedTuple):
         point = next(p for p in reversed(points) if p.phase == "commit" and p.operation == "sync")
         return cls(name, setup, point.image, point.ledger, rounds)
 
-    def fail_each(self, kind, *, persistent):
-        """Returns the faults, one for each operation of their kind."""
+    def fail_each(self, kind, *, persistent, stride=1):
+        """Returns the faults, one for every `stride` operations of their kind."""
         faults = []
         while True:
-            fault = Fault(kind, len(faults), persistent=persistent)
+            index = stride * len(faults)
+            fault = Fault(kind, index, persistent=persistent)
             try:
                 self.run(fault)
             except Exception as error:
-                error.add_note(f"the fault had index {len(faults)}, and struck {fault.struck[:3]}")
+                error.add_note(f"the fault had index {index}, and struck {fault.struck[:3]}")
                 raise
             if not fault.struck:
                 return faults

@@ -10,6 +10,7 @@ import pytest
 import qim_store
 from tests.chaos.rig import Rig, check_nothing_is_lost_or_repeated, inboxes, stored_histories
 from tests.chaos.worker import USERS
+from tests.long import only_when_long
 from tests.lsm.support import in_a_loop
 from tests.redis_lua.proxy import Proxy
 from tests.redis_lua.servers import url_of
@@ -59,7 +60,7 @@ FAULTS = Rig.kill_a_worker, Rig.pause_workers, RedisRig.restart_redis, RedisRig.
 
 
 @pytest.mark.timeout(300 + 60 * ROUNDS)
-@pytest.mark.parametrize("instances", [1, 3])
+@pytest.mark.parametrize("instances", [pytest.param(1, marks=only_when_long), 3])
 @in_a_loop
 async def test_nothing_acknowledged_is_lost_or_repeated(tmp_path, start, instances):
     servers = [start() for _ in range(instances)]
