@@ -9,6 +9,7 @@ from qim_store._messenger.options import Options
 from qim_store._model.constants import DEFAULT_FANOUT_BATCH_SIZE
 
 DEFAULT_PORT = 7700
+DEFAULT_RPC_PORT = 7800
 PING_INTERVAL_INITIAL_SECS = 60
 UNAUTH_CONNECTION_TIMEOUT_SECS = 10
 PER_USER_MSG_RATE = 20.0
@@ -27,6 +28,25 @@ class Role(StrEnum):
     MAILBOX = "mailbox"
     SESSION = "session"
     ARCHIVER = "archiver"
+
+
+LINKED_ROLES = frozenset({Role.GATEWAY, Role.WRITER, Role.MAILBOX})  # which gateways dial
+METRICS_PORTS = {
+    Role.GATEWAY: 9100,
+    Role.WRITER: 9101,
+    Role.MAILBOX: 9102,
+    Role.SESSION: 9103,
+    Role.FANOUT: 9106,
+    Role.ARCHIVER: 9107,
+}
+
+
+class LinkSettings(Struct, frozen=True, kw_only=True):
+    host: str
+    port: int | None
+    advertise: str | None
+    certs: Path | None  # None: plain text
+    identity: str | None
 
 
 class GatewaySettings(Struct, frozen=True, kw_only=True):
@@ -65,8 +85,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     roles: frozenset[Role]
     gateway: GatewaySettings
     hooks: HookSettings = HookSettings()
-    rpc_port: int = 0
+    links: LinkSettings
+    metrics_host: str
+    metrics_port: int | None
     fanout_batch_size: int = DEFAULT_FANOUT_BATCH_SIZE
+
+    def secrets(self) -> list[str]:
+        """What a log must not show, whoever writes the line."""
+        return [secret for secret in (self.gateway.jwt_secret, self.hooks.secret) if secret]
 
     def __repr__(self) -> str:
         return f"Settings({', '.join(sorted(self.roles))})"  # URLs may hold passwords

@@ -8,7 +8,10 @@ from typing import Annotated
 import typer
 
 from qim_servers.cli import files, instances
+from qim_servers.cli.audit import audit
 from qim_servers.cli.bench.command import bench
+from qim_servers.cli.ctl.certs import certs
+from qim_servers.cli.ctl.command import ctl
 from qim_servers.cli.demo.command import demo
 from qim_servers.cli.failures import EXIT_ERROR, EXIT_INTERRUPTED, explain
 from qim_servers.cli.loadgen.command import loadgen
@@ -20,10 +23,13 @@ from qim_servers.cli.terminal import warn
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(serve)
 app.command()(token)
+app.command()(certs)
+app.add_typer(ctl, name="ctl")
 app.command()(demo)
 app.command()(replay)
 app.command()(bench)
 app.command()(loadgen)
+app.command()(audit)
 app.command()(files.check)
 app.command()(files.stats)
 app.command()(files.backup)

@@ -52,6 +52,9 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def without_passwords(text: str) -> str:
+    return _QUERY_PASSWORD.sub(r"\1***", _URL_PASSWORD.sub(r"\1***@", text))
+
+
 def warn(message: str) -> None:
-    message = _URL_PASSWORD.sub(r"\1***@", printable(message))
-    print("qim:", _QUERY_PASSWORD.sub(r"\1***", message), file=sys.stderr)
+    print("qim:", without_passwords(printable(message)), file=sys.stderr)

@@ -1,28 +1,32 @@
-"""The listening end of a link: a writer, a mailbox process or a gateway, as a gateway meets it."""
+"""The listening end of a link: where gateways and administrators reach a process."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+import socket
+from collections.abc import Awaitable, Callable, Sequence
 from hmac import compare_digest
 from time import monotonic
 
-from qim_servers.cluster import rpc
+from qim_servers.cluster import access, refusals, rpc
+from qim_servers.cluster.credentials import Credentials, rights_of
 from qim_servers.cluster.presence import Directory, Login, Online
 from qim_servers.net.channel import Channel
-from qim_servers.tasks import Tasks
+from qim_servers.tasks import Tasks, expected
 from qim_servers.wire import frames, payloads
 from qim_servers.wire import internal_pb2 as internal
 from qim_servers.wire import qim_pb2 as pb
 from qim_servers.wire.errors import ProtocolViolation, pack_error
 from qim_servers.writer.calls import Call
 from qim_servers.writer.writer import Writer
-from qim_store import PermissionDenied, Unavailable
+from qim_store import Unavailable
 from qim_store._messenger.host import Entry, Host
 
 logger = logging.getLogger("qim_servers")
 
 _HELLO_MAX_BYTES = 1_024
+_HANDSHAKE_MAX_S = 3.0
 _SILENCE_MAX_S = 10.0  # a gateway probes every second
+_ORDER_MAX_S = 60.0
 
 
 class Inlets:
@@ -32,9 +36,13 @@ class Inlets:
         self,
         host: Host,
         directory: Directory,
+        credentials: Credentials | None,
         writer: Writer | None,
         on_login: Callable[[Login, bytes], None] | None,
+        on_order: Callable[[bytes], Awaitable[bytes]],
     ) -> None:
+        self.credentials = credentials
+        self.on_order = on_order
         self.host = host
         self.directory = directory
         self.writer = writer
@@ -43,10 +51,14 @@ class Inlets:
         self.open: set[Inlet] = set()
         self._server: asyncio.Server | None = None
 
-    async def listen(self, port: int) -> int:
-        loop = asyncio.get_running_loop()
-        self._server = await loop.create_server(lambda: Inlet(self), rpc.HOST, port)
-        return int(self._server.sockets[0].getsockname()[1])
+    async def listen(self, listener: socket.socket) -> None:
+        tls = None if self.credentials is None else self.credentials.listening
+        self._server = await asyncio.get_running_loop().create_server(
+            lambda: Inlet(self),
+            sock=listener,
+            ssl=tls,
+            ssl_handshake_timeout=_HANDSHAKE_MAX_S if tls else None,
+        )
 
     async def met(self, gateways: set[bytes], timeout_s: float) -> None:
         """Until these have dialled in. One that has just died is still listed, so not for ever."""
@@ -73,11 +85,22 @@ class Inlet(Channel):
         self._inlets = inlets
         self._online: Online | None = None  # None until its hello
         self._heard = False
+        # A failed handshake is reported to nobody, so it is told by the connection never coming.
+        self._timer = asyncio.get_running_loop().call_later(
+            _HANDSHAKE_MAX_S, refusals.refused, "handshake", "its TLS handshake failed"
+        )
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
+        self._timer.cancel()
         self._inlets.open.add(self)
+        self._peer = (transport.get_extra_info("peername") or [None])[0]
+        self._rights = rights_of(transport, credentials := self._inlets.credentials)
         self._watch()
+        if not self._rights:
+            self.close(refusals.stranger(self._peer, is_tls=credentials is not None))
+        elif access.ADMIN in self._rights:
+            self.decoder.limit = rpc.LINK_FRAME_MAX_BYTES
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -87,6 +110,11 @@ class Inlet(Channel):
 
     def frame_received(self, opcode: int, request_id: int, payload: bytes) -> None:
         self._heard = True
+        if (role := access.missing_right(self._rights, opcode)) is not None:
+            raise refusals.wrong_role(role, self._peer)
+        if opcode == internal.ORDER:
+            self._inlets.work.spawn(self._obey(request_id, payload))
+            return
         if self._online is None:
             self._greet(opcode, payload)
         elif opcode == internal.CALLS:
@@ -102,7 +130,8 @@ class Inlet(Channel):
         else:
             raise ProtocolViolation(f"opcode {opcode:#06x} has no meaning on a link")
         if request_id:
-            self.send(internal.WELCOME, request_id, b"")
+            welcome = internal.Welcome(now_ms=self._inlets.host.now_ms())
+            self.send(internal.WELCOME, request_id, welcome.SerializeToString())
 
     def backlog_grew(self, backlog: frames.Backlog) -> None:
         if backlog.bytes > rpc.LINK_BACKLOG_MAX_BYTES:  # it has all its clients pull on its return
@@ -128,7 +157,7 @@ class Inlet(Channel):
         hello, host = payloads.parse(internal.Hello, payload), self._inlets.host
         wanted = host.proof(hello.identity, host.identity)
         if opcode != internal.HELLO or not compare_digest(hello.proof, wanted):
-            raise PermissionDenied("this port is for the stack's own gateways")
+            raise refusals.refused("proof", "this port is for the store's own gateways", self._peer)
         self.identity, self.decoder.limit = hello.identity, rpc.LINK_FRAME_MAX_BYTES
         self._online = self._inlets.directory.enter(self)
 
@@ -138,8 +167,15 @@ class Inlet(Channel):
         else:
             self.send(internal.REPLIES, request_id, rpc.pack_replies(await writer.execute(calls)))
 
+    async def _obey(self, request_id: int, order: bytes) -> None:
+        try:
+            self.send(internal.REPORT, request_id, await self._inlets.on_order(order))
+        except Exception as error:
+            self.send(pb.ERROR, request_id, pack_error(expected(error)))
+
     def _watch(self) -> None:
         self._heard = False
+        patience_s = _ORDER_MAX_S if access.ADMIN in self._rights else _SILENCE_MAX_S
         self._timer = asyncio.get_running_loop().call_later(
-            _SILENCE_MAX_S, lambda: self._watch() if self._heard else self.abort()
+            patience_s, lambda: self._watch() if self._heard else self.abort()
         )

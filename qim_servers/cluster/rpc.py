@@ -13,7 +13,6 @@ from qim_store._messenger.host import Entry
 from qim_store._model.constants import MIB
 from qim_store._model.users import USER_BYTES
 
-HOST = "127.0.0.1"  # links are plain text, so they never leave the machine
 LINK_FRAME_MAX_BYTES = 64 * MIB
 LINK_BACKLOG_MAX_BYTES = 512 * MIB
 _LOT_BYTES = MIB

@@ -12,6 +12,7 @@ from qim_servers.net.channel import Channel
 from qim_servers.net.websocket import WebSocket
 from qim_servers.settings import GatewaySettings
 from qim_servers.wire import frames
+from qim_servers.wire import qim_pb2 as pb
 from qim_servers.wire.errors import ProtocolViolation
 from qim_store._model.constants import KIB, MIB
 
@@ -28,10 +29,14 @@ Errand = Callable[[], Awaitable[None]]
 
 class Owner(Protocol):
     settings: GatewaySettings
+    slow_consumers: int
 
     def opened(self, connection: "Connection") -> None: ...
 
     def closed(self, connection: "Connection") -> None: ...
+
+    def failed(self, error: bytes) -> None:
+        """A request is being answered with this."""
 
     def upgrade(self, connection: "Connection") -> WebSocket: ...
 
@@ -103,11 +108,14 @@ class Connection(Channel):
     def backlog_grew(self, backlog: frames.Backlog) -> None:
         most = self._owner.settings.backlog_max_chunks
         if backlog.chunks > most or backlog.bytes > BACKLOG_MAX_BYTES:
+            self._owner.slow_consumers += 1
             self.abort()
 
     def answer(self, request_id: int, opcode: int, payload: bytes) -> None:
         """For a request that was counted in `unanswered`."""
         self.unanswered -= 1
+        if opcode == pb.ERROR:
+            self._owner.failed(payload)
         self.send(opcode, request_id, payload)
 
     def sweep(self, now_s: float) -> None:

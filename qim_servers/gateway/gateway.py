@@ -3,9 +3,12 @@
 import asyncio
 import ssl
 import time
+from collections import Counter
 from collections.abc import Awaitable, Sequence
+from operator import attrgetter
 
 from qim_servers import tokens
+from qim_servers.cluster.credentials import Credentials
 from qim_servers.cluster.peers import Peers
 from qim_servers.cluster.presence import Directory, Login
 from qim_servers.gateway.audiences import Audiences
@@ -33,6 +36,7 @@ _SWEPT_IN_A_TURN = 2_000
 _ACCEPT_BACKLOG = 4_096
 _SURPLUS_CONNECTIONS = 1_024  # let in only to be told, on their own transport, that it is full
 _GOODBYE_S = 2.5
+_CODE_NAMES = {number: name for name, number in pb.ErrorCode.items()}
 
 
 class Gateway:
@@ -43,18 +47,25 @@ class Gateway:
         directory: Directory,
         writer: Writer | None,
         hooks: Hooks,
+        credentials: Credentials | None,
     ) -> None:
         self.settings = settings
         self.identity = host.identity
+        self.errors: Counter[str] = Counter()  # sent to clients, by code
+        self.slow_consumers = 0
         self._host = host
+        self._has_own_writer = writer is not None
         self._work, self._chores = Tasks(), Tasks()
         self._connections: set[Connection] = set()
         self._server: asyncio.Server | None = None
         online = directory.enter(self)
         self._logins = Logins(settings, directory, online)
+        self.kick = self._logins.kick
         self._pusher = Pusher(host, self._logins, online)
         self._audiences = Audiences()
-        self.peers = Peers(host, self, online, lambda: self._pusher.stir(range(host.shards)))
+        self.peers = Peers(
+            host, credentials, self, online, lambda: self._pusher.stir(range(host.shards))
+        )
         writes = Writes(host.identity, writer, self.peers, self._work)
         self._requests = Requests(
             Reader(host, directory), writes, self._audiences, self._work, hooks.moderator
@@ -89,6 +100,16 @@ class Gateway:
         while self._connections and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
         await self.peers.close()
+
+    def has_writer(self) -> bool:
+        return self._has_own_writer or bool(self.peers.writers())
+
+    def census(self) -> dict[str, int]:
+        ready = sum(map(attrgetter("is_ready"), self._connections))
+        return {"logged_in": ready, "anonymous": len(self._connections) - ready}
+
+    def failed(self, error: bytes) -> None:
+        self.errors[_CODE_NAMES.get(payloads.parse(pb.Error, error).code, "INTERNAL")] += 1
 
     def opened(self, connection: Connection) -> None:
         if len(self._connections) >= self.settings.max_connections + _SURPLUS_CONNECTIONS:
@@ -138,6 +159,7 @@ class Gateway:
             login = self._logins.admit(connection, request)
         except QimError as error:
             opcode, payload = refusal(error)
+            self.failed(payload)
             connection.send(opcode, request_id, payload)
             connection.close()
         else:

@@ -45,7 +45,7 @@ class Logins:
         login = Login(*key, device, epoch)
         devices = self._devices.setdefault(key, {})
         if device in devices:
-            _kick(devices[device], epoch)
+            _kick(devices[device], pb.Kicked.REPLACED, epoch)
         devices[device] = connection
         self._online.change(login)
         if key not in self._allowances:
@@ -71,7 +71,16 @@ class Logins:
         """Both gateways make this comparison, so one of two racing logins stays."""
         ours = self._devices.get((login.tenant, login.user), _NOBODY).get(login.device)
         if ours and ours.login and login.session_epoch + wins_ties > ours.login.session_epoch:
-            _kick(ours, login.session_epoch)
+            _kick(ours, pb.Kicked.REPLACED, login.session_epoch)
+
+    def kick(
+        self, tenant: int, user: int, device: str | None, reason: pb.Kicked.Reason
+    ) -> list[str]:
+        devices = self._devices.get((tenant, user), _NOBODY)
+        names = [name for name, own in devices.items() if device in (None, name) and own.is_open]
+        for name in names:
+            _kick(devices[name], reason)
+        return names
 
     def forget_idle(self, now_s: float) -> None:
         for key in self._allowances.keys() - self._devices.keys():
@@ -79,7 +88,7 @@ class Logins:
                 del self._allowances[key]
 
 
-def _kick(connection: Connection, session_epoch: int) -> None:
-    kicked = pb.Kicked(reason=pb.Kicked.REPLACED, session_epoch=session_epoch)
+def _kick(connection: Connection, reason: pb.Kicked.Reason, session_epoch: int = 0) -> None:
+    kicked = pb.Kicked(reason=reason, session_epoch=session_epoch)
     connection.send(pb.KICKED, 0, kicked.SerializeToString())
     connection.close()

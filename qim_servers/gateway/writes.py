@@ -71,12 +71,12 @@ class Writes:
     async def _execute(
         self, name: bytes, jobs: list[_Job], failed: Collection[bytes], *, in_doubt: bool
     ) -> None:
-        calls, not_after_s = [call for call, _ in jobs], time.time() + _DEADLINE_S
+        calls, not_after_s = [call for call, _ in jobs], time.monotonic() + _DEADLINE_S
         try:
             if self._own is not None and name == self._identity:
                 replies = await self._own.execute(calls)
             elif (link := self._peers.links.get(name)) is not None:
-                replies = await link.execute(calls, int(1000 * not_after_s))
+                replies = await link.execute(calls, not_after_s)
             else:
                 raise Unavailable("its link has ended")
         except Unavailable:
@@ -87,7 +87,7 @@ class Writes:
             rest = [job for job in jobs if not job[0].could_undo]
             await asyncio.gather(
                 self._fall_back(rest, [*failed, name], 0),
-                self._fall_back(held, [*failed, name], not_after_s - time.time()),
+                self._fall_back(held, [*failed, name], not_after_s - time.monotonic()),
             )
         except Exception as error:
             self._answer(jobs, [refusal(expected(error))] * len(jobs), in_doubt=in_doubt)

@@ -51,12 +51,17 @@ class Endpoint(NamedTuple):
         return f"{self.scheme}://{host}:{self.port}{self.path}"
 
 
-async def dial(endpoint: Endpoint, channel: C, tls: ssl.SSLContext | None = None) -> C:
+async def dial(
+    endpoint: Endpoint,
+    channel: C,
+    tls: ssl.SSLContext | None = None,
+    timeout_s: float = _CONNECT_TIMEOUT_S,
+) -> C:
     """Raises Unavailable, or ConfigError for a certificate that can't be trusted."""
     if endpoint.is_secure and tls is None:
         tls = await asyncio.to_thread(ssl.create_default_context)
     try:
-        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+        async with asyncio.timeout(timeout_s):
             await asyncio.get_running_loop().create_connection(
                 lambda: channel,
                 endpoint.host,

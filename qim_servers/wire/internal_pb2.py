@@ -24,37 +24,39 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fqim_servers/wire/internal.proto\x12\x0fqim.internal.v1\"(\n\x05Hello\x12\x10\n\x08identity\x18\x01 \x01(\x0c\x12\r\n\x05proof\x18\x02 \x01(\x0c\"\x8c\x01\n\x08Presence\x12\x31\n\x07\x63hanges\x18\x01 \x03(\x0b\x32 .qim.internal.v1.Presence.Change\x1aM\n\x06\x43hange\x12\x0e\n\x06tenant\x18\x01 \x01(\x04\x12\x0c\n\x04user\x18\x02 \x01(\x04\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x15\n\rsession_epoch\x18\x04 \x01(\x04\"\x90\x01\n\x05\x43\x61lls\x12*\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x1b.qim.internal.v1.Calls.Call\x12\x14\n\x0cnot_after_ms\x18\x02 \x01(\x04\x1a\x45\n\x04\x43\x61ll\x12\x0e\n\x06tenant\x18\x01 \x01(\x04\x12\x0c\n\x04user\x18\x02 \x01(\x04\x12\x0e\n\x06opcode\x18\x03 \x01(\r\x12\x0f\n\x07payload\x18\x04 \x01(\x0c\"d\n\x07Replies\x12/\n\x07replies\x18\x01 \x03(\x0b\x32\x1e.qim.internal.v1.Replies.Reply\x1a(\n\x05Reply\x12\x0e\n\x06opcode\x18\x01 \x01(\r\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\"w\n\tPushBatch\x12\x31\n\x07\x65ntries\x18\x01 \x03(\x0b\x32 .qim.internal.v1.PushBatch.Entry\x1a\x37\n\x05\x45ntry\x12\x0e\n\x06tenant\x18\x01 \x01(\x04\x12\r\n\x05users\x18\x02 \x01(\x0c\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\"\x15\n\x04Stir\x12\r\n\x05shard\x18\x01 \x01(\r\"8\n\x06Signal\x12\x0e\n\x06tenant\x18\x01 \x01(\x04\x12\r\n\x05users\x18\x02 \x01(\x0c\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\"9\n\x08RoomNews\x12\x0e\n\x06tenant\x18\x01 \x01(\x04\x12\x0c\n\x04room\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c*\xa9\x01\n\x06Opcode\x12\r\n\tNO_OPCODE\x10\x00\x12\x0b\n\x05HELLO\x10\x81\xfe\x01\x12\x0b\n\x05PROBE\x10\x82\xfe\x01\x12\x0e\n\x08PRESENCE\x10\x83\xfe\x01\x12\x0b\n\x05\x43\x41LLS\x10\x84\xfe\x01\x12\r\n\x07WELCOME\x10\x81\xff\x01\x12\r\n\x07REPLIES\x10\x82\xff\x01\x12\x10\n\nPUSH_BATCH\x10\x83\xff\x01\x12\n\n\x04STIR\x10\x84\xff\x01\x12\x0c\n\x06SIGNAL\x10\x85\xff\x01\x12\x0f\n\tROOM_NEWS\x10\x86\xff\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fqim_servers/wire/internal.proto\x12\x0fqim.internal.v1\"(\n\x05Hello\x12\x10\n\x08identity\x18\x01 \x01(\x0c\x12\r\n\x05proof\x18\x02 \x01(\x0c\"\x19\n\x07Welcome\x12\x0e\n\x06now_ms\x18\x01 \x01(\x04\"\x8c\x01\n\x08Presence\x12\x31\n\x07\x63hanges\x18\x01 \x03(\x0b\x32 .qim.internal.v1.Presence.Change\x1aM\n\x06\x43hange\x12\x0e\n\x06tenant\x18\x01 \x01(\x04\x12\x0c\n\x04user\x18\x02 \x01(\x04\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t\x12\x15\n\rsession_epoch\x18\x04 \x01(\x04\"\x90\x01\n\x05\x43\x61lls\x12*\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x1b.qim.internal.v1.Calls.Call\x12\x14\n\x0cnot_after_ms\x18\x02 \x01(\x04\x1a\x45\n\x04\x43\x61ll\x12\x0e\n\x06tenant\x18\x01 \x01(\x04\x12\x0c\n\x04user\x18\x02 \x01(\x04\x12\x0e\n\x06opcode\x18\x03 \x01(\r\x12\x0f\n\x07payload\x18\x04 \x01(\x0c\"d\n\x07Replies\x12/\n\x07replies\x18\x01 \x03(\x0b\x32\x1e.qim.internal.v1.Replies.Reply\x1a(\n\x05Reply\x12\x0e\n\x06opcode\x18\x01 \x01(\r\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\"w\n\tPushBatch\x12\x31\n\x07\x65ntries\x18\x01 \x03(\x0b\x32 .qim.internal.v1.PushBatch.Entry\x1a\x37\n\x05\x45ntry\x12\x0e\n\x06tenant\x18\x01 \x01(\x04\x12\r\n\x05users\x18\x02 \x01(\x0c\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\"\x15\n\x04Stir\x12\r\n\x05shard\x18\x01 \x01(\r\"8\n\x06Signal\x12\x0e\n\x06tenant\x18\x01 \x01(\x04\x12\r\n\x05users\x18\x02 \x01(\x0c\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\"9\n\x08RoomNews\x12\x0e\n\x06tenant\x18\x01 \x01(\x04\x12\x0c\n\x04room\x18\x02 \x01(\t\x12\x0f\n\x07payload\x18\x03 \x01(\x0c*\xc4\x01\n\x06Opcode\x12\r\n\tNO_OPCODE\x10\x00\x12\x0b\n\x05HELLO\x10\x81\xfe\x01\x12\x0b\n\x05PROBE\x10\x82\xfe\x01\x12\x0e\n\x08PRESENCE\x10\x83\xfe\x01\x12\x0b\n\x05\x43\x41LLS\x10\x84\xfe\x01\x12\x0b\n\x05ORDER\x10\xc1\xfe\x01\x12\x0c\n\x06REPORT\x10\xc1\xff\x01\x12\r\n\x07WELCOME\x10\x81\xff\x01\x12\r\n\x07REPLIES\x10\x82\xff\x01\x12\x10\n\nPUSH_BATCH\x10\x83\xff\x01\x12\n\n\x04STIR\x10\x84\xff\x01\x12\x0c\n\x06SIGNAL\x10\x85\xff\x01\x12\x0f\n\tROOM_NEWS\x10\x86\xff\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'qim_servers.wire.internal_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_OPCODE']._serialized_start=748
-  _globals['_OPCODE']._serialized_end=917
+  _globals['_OPCODE']._serialized_start=775
+  _globals['_OPCODE']._serialized_end=971
   _globals['_HELLO']._serialized_start=52
   _globals['_HELLO']._serialized_end=92
-  _globals['_PRESENCE']._serialized_start=95
-  _globals['_PRESENCE']._serialized_end=235
-  _globals['_PRESENCE_CHANGE']._serialized_start=158
-  _globals['_PRESENCE_CHANGE']._serialized_end=235
-  _globals['_CALLS']._serialized_start=238
-  _globals['_CALLS']._serialized_end=382
-  _globals['_CALLS_CALL']._serialized_start=313
-  _globals['_CALLS_CALL']._serialized_end=382
-  _globals['_REPLIES']._serialized_start=384
-  _globals['_REPLIES']._serialized_end=484
-  _globals['_REPLIES_REPLY']._serialized_start=444
-  _globals['_REPLIES_REPLY']._serialized_end=484
-  _globals['_PUSHBATCH']._serialized_start=486
-  _globals['_PUSHBATCH']._serialized_end=605
-  _globals['_PUSHBATCH_ENTRY']._serialized_start=550
-  _globals['_PUSHBATCH_ENTRY']._serialized_end=605
-  _globals['_STIR']._serialized_start=607
-  _globals['_STIR']._serialized_end=628
-  _globals['_SIGNAL']._serialized_start=630
-  _globals['_SIGNAL']._serialized_end=686
-  _globals['_ROOMNEWS']._serialized_start=688
-  _globals['_ROOMNEWS']._serialized_end=745
+  _globals['_WELCOME']._serialized_start=94
+  _globals['_WELCOME']._serialized_end=119
+  _globals['_PRESENCE']._serialized_start=122
+  _globals['_PRESENCE']._serialized_end=262
+  _globals['_PRESENCE_CHANGE']._serialized_start=185
+  _globals['_PRESENCE_CHANGE']._serialized_end=262
+  _globals['_CALLS']._serialized_start=265
+  _globals['_CALLS']._serialized_end=409
+  _globals['_CALLS_CALL']._serialized_start=340
+  _globals['_CALLS_CALL']._serialized_end=409
+  _globals['_REPLIES']._serialized_start=411
+  _globals['_REPLIES']._serialized_end=511
+  _globals['_REPLIES_REPLY']._serialized_start=471
+  _globals['_REPLIES_REPLY']._serialized_end=511
+  _globals['_PUSHBATCH']._serialized_start=513
+  _globals['_PUSHBATCH']._serialized_end=632
+  _globals['_PUSHBATCH_ENTRY']._serialized_start=577
+  _globals['_PUSHBATCH_ENTRY']._serialized_end=632
+  _globals['_STIR']._serialized_start=634
+  _globals['_STIR']._serialized_end=655
+  _globals['_SIGNAL']._serialized_start=657
+  _globals['_SIGNAL']._serialized_end=713
+  _globals['_ROOMNEWS']._serialized_start=715
+  _globals['_ROOMNEWS']._serialized_end=772
 # @@protoc_insertion_point(module_scope)

@@ -13,6 +13,8 @@ class Opcode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     PROBE: _ClassVar[Opcode]
     PRESENCE: _ClassVar[Opcode]
     CALLS: _ClassVar[Opcode]
+    ORDER: _ClassVar[Opcode]
+    REPORT: _ClassVar[Opcode]
     WELCOME: _ClassVar[Opcode]
     REPLIES: _ClassVar[Opcode]
     PUSH_BATCH: _ClassVar[Opcode]
@@ -24,6 +26,8 @@ HELLO: Opcode
 PROBE: Opcode
 PRESENCE: Opcode
 CALLS: Opcode
+ORDER: Opcode
+REPORT: Opcode
 WELCOME: Opcode
 REPLIES: Opcode
 PUSH_BATCH: Opcode
@@ -38,6 +42,12 @@ class Hello(_message.Message):
     identity: bytes
     proof: bytes
     def __init__(self, identity: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("now_ms",)
+    NOW_MS_FIELD_NUMBER: _ClassVar[int]
+    now_ms: int
+    def __init__(self, now_ms: _Optional[int] = ...) -> None: ...
 
 class Presence(_message.Message):
     __slots__ = ("changes",)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
+from qim_servers.cli import main
 from tests.kafka.support import drop_topics
 from tests.long import LONG
 from tests.services.shared import kafka_url, redis_url
@@ -41,16 +42,22 @@ def tenant():
 
 
 @pytest.fixture(scope="session")
-def single(tmp_path_factory):
-    with Serve(f"lsm://{tmp_path_factory.mktemp('single')}/chat") as server:
+def certs(tmp_path_factory):
+    assert main(["certs", str(directory := tmp_path_factory.mktemp("certs"))]) == 0
+    return directory
+
+
+@pytest.fixture(scope="session")
+def single(tmp_path_factory, certs):
+    with Serve(f"lsm://{tmp_path_factory.mktemp('single')}/chat", "--certs", certs) as server:
         yield Stack(server, server)
 
 
 @pytest.fixture(scope="session")
-def split():
+def split(certs):
     name = f"qim_{secrets.token_hex(8)}"
     roles = "fanout", "mailbox", "session", "writer", "writer", "gateway", "gateway"
-    shared = redis_url(name), "--log", kafka_url(name), "--shards", 4
+    shared = redis_url(name), "--log", kafka_url(name), "--shards", 4, "--certs", certs
     with ExitStack() as cleanup:
         cleanup.callback(drop_topics, name)
         servers = [Serve(*shared, "--role", role) for role in roles]

@@ -7,6 +7,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+from http.client import HTTPConnection
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from qim_servers import tokens
 
@@ -23,6 +26,7 @@ class Serve:
     def __init__(self, store, *arguments, secret=SECRET, **variables):
         self._arguments = ["--store", store, "--json", *map(str, arguments)]
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("QIM_")}
+        inherited |= {"QIM_RPC_PORT": "0", "QIM_METRICS_PORT": "0"}
         self._variables = inherited | {name: str(value) for name, value in variables.items()}
         if secret is not None:
             self._variables["QIM_JWT_SECRET"] = secret
@@ -48,6 +52,7 @@ class Serve:
         assert line, f"the server did not start:\n{self.log()}"
         ready = json.loads(line)
         self.url, self.websocket, self.web = ready["url"], ready["websocket"], ready["web"]
+        self.metrics, self.rpc = ready["metrics"], ready["rpc"]
         self.port = int(self.url.rpartition(":")[2]) if self.url else 0
         return self
 
@@ -60,6 +65,23 @@ class Serve:
 
     def kill(self):
         self.stop(signal.SIGKILL)
+
+    def get(self, path):
+        """The status and text of a page of its metrics port."""
+        connection = HTTPConnection(self.metrics.removeprefix("http://"), timeout=30)
+        connection.request("GET", path)
+        with connection.getresponse() as response:
+            return response.status, response.read().decode()
+
+    def figure(self, name, **labels):
+        """The sum of the samples that have these labels: None if there are none."""
+        values = [
+            sample.value
+            for family in text_string_to_metric_families(self.get("/metrics")[1])
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        ]
+        return sum(values) if values else None
 
     def log(self):
         self._log.seek(0)

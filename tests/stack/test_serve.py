@@ -39,13 +39,14 @@ def get(server, path, **headers):
 def test_with_no_store_it_makes_one_and_says_where_to_connect(tmp_path):
     command = [sys.executable, "-m", "qim_servers", "serve", "--port", "0"]
     with subprocess.Popen(command, cwd=tmp_path, env={}, stdout=subprocess.PIPE, text=True) as run:
-        lines = [run.stdout.readline() for _ in range(4)]
+        lines = [run.stdout.readline() for _ in range(5)]
         run.send_signal(signal.SIGINT)
     assert run.returncode == 0
     assert "lsm://./chat: gateway, writer, fanout, mailbox, session\n" in lines[0]
     assert "http://127.0.0.1:" in lines[1]
     assert "qim://127.0.0.1:" in lines[2]
-    assert "Development mode" in lines[3]
+    assert "/metrics" in lines[3]
+    assert "Development mode" in lines[4]
     assert (tmp_path / "chat" / "MANIFEST").exists()
 
 
@@ -62,12 +63,18 @@ def test_with_no_store_it_makes_one_and_says_where_to_connect(tmp_path):
         ("--per-user-msg-rate nan", "above 0"),
         ("--shards 3", "power of two"),
         ("--port TAKEN", "in use"),
+        ("--metrics-port TAKEN", "--metrics-port"),
+        ("--rpc-host 0.0.0.0", "--certs"),
+        ("--rpc-advertise elsewhere", "--certs"),
+        ("--certs missing", "qim certs"),
+        ("--identity writer", "--certs"),
     ],
 )
 def test_a_wrong_setting_is_one_line(arguments, words):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         arguments = arguments.replace("TAKEN", str(taken.getsockname()[1])).split()
         command = [sys.executable, "-m", "qim_servers", "serve", "--store", "memory://"]
+        command += ["--metrics-port", "0"]
         done = subprocess.run(
             [*command, "--port", "0", *arguments],
             env={},

@@ -1,7 +1,9 @@
 """The flags and variables of `qim serve`."""
 
 import os
+import sys
 from datetime import timedelta
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,13 +11,26 @@ import typer
 
 from qim_servers import settings as defaults
 from qim_servers.cli.failures import CommandError, needing
-from qim_servers.settings import GatewaySettings, HookSettings, Role, Settings
+from qim_servers.settings import GatewaySettings, HookSettings, LinkSettings, Role, Settings
 from qim_store._messenger.options import Options
 from qim_store._model import constants
 
 _DEFAULT_STORE = "lsm://./chat"
 _STORAGE, _CLIENTS, _LIMITS, _HOOKS = "Storage", "Clients", "Limits", "Webhooks"
+_LINKS, _WATCHING = "Links", "Monitoring"
 _CENTURY_DAYS = 36_500
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+class LogFormat(StrEnum):
+    JSON = "json"
+    TEXT = "text"
 
 
 def _setting(name: str, text: str, panel: str | None = None, **rules: Any) -> Any:
@@ -81,9 +96,36 @@ def serve(
     role: Annotated[
         list[Role] | None, _setting("role", "Run only this role. May be repeated.")
     ] = None,
+    certs: Annotated[
+        Path | None, _setting("certs", "A directory of certificates. Turns mTLS on.", _LINKS)
+    ] = None,
+    identity: Annotated[
+        str | None, _setting("identity", "Which of them.", _LINKS, show_default="its role's")
+    ] = None,
+    rpc_host: Annotated[
+        str, _setting("rpc-host", "For the other processes and `qim ctl`.", _LINKS)
+    ] = "127.0.0.1",
     rpc_port: Annotated[
-        int, _setting("rpc-port", "For the other processes. 0: any.", min=0, max=65_535)
-    ] = 0,
+        int | None, _setting("rpc-port", "0: any.", _LINKS, min=0, max=65_535)
+    ] = None,
+    rpc_advertise: Annotated[
+        str | None, _setting("rpc-advertise", "The name or address that they dial.", _LINKS)
+    ] = None,
+    metrics_host: Annotated[
+        str, _setting("metrics-host", "For /metrics, /healthz and /readyz.", _WATCHING)
+    ] = "127.0.0.1",
+    metrics_port: Annotated[
+        int | None,
+        _setting("metrics-port", "0: any.", _WATCHING, min=0, max=65_535, show_default="by role"),
+    ] = None,
+    log_level: Annotated[
+        LogLevel,
+        _setting("log-level", "At debug, each event is traced.", _WATCHING, case_sensitive=False),
+    ] = LogLevel.INFO,
+    log_format: Annotated[
+        LogFormat | None,
+        _setting("log-format", "Of stderr.", _WATCHING, show_default="text on a terminal"),
+    ] = None,
     host: Annotated[str, _setting("host", "The address to listen on.", _CLIENTS)] = "127.0.0.1",
     port: Annotated[
         int, _setting("port", "For TCP, WebSocket and HTTP. 0: any.", _CLIENTS, min=0, max=65_535)
@@ -140,6 +182,7 @@ def serve(
 ) -> None:
     """Run a chat server, with a web chat. With no flags, on a store in ./chat."""
     with needing("server"):
+        from qim_servers.cli.serve.logs import logging_to_stderr
         from qim_servers.cli.serve.process import run
 
     options = Options(
@@ -180,10 +223,16 @@ def serve(
         roles=frozenset(role or set(Role) - (set() if archive else {Role.ARCHIVER})),
         gateway=gateway,
         hooks=hooks,
-        rpc_port=rpc_port,
+        links=LinkSettings(
+            host=rpc_host, port=rpc_port, advertise=rpc_advertise, certs=certs, identity=identity
+        ),
+        metrics_host=metrics_host,
+        metrics_port=metrics_port,
         fanout_batch_size=fanout_batch_size,
     )
-    run(settings, as_json=as_json)
+    is_text = sys.stderr.isatty() if log_format is None else log_format is LogFormat.TEXT
+    with logging_to_stderr(log_level, not is_text, settings.secrets()):
+        run(settings, as_json=as_json)
 
 
 def configured(secret: str | None) -> str | None:

@@ -9,22 +9,26 @@ import signal
 import socket
 from contextlib import suppress
 
+import prometheus_client
 import uvloop
 
 from qim_servers import node
 from qim_servers.cli.failures import CommandError
-from qim_servers.cli.terminal import printable, warn
+from qim_servers.cli.serve.logs import on_loop_error
+from qim_servers.cli.terminal import printable
 from qim_servers.net.dialing import WEBSOCKET_PATH
+from qim_servers.net.ports import WILDCARDS
 from qim_servers.settings import Role, Settings
 from qim_store._model.urls import Address, StoreUrl
+
+logger = logging.getLogger("qim_servers")
 
 _OPEN_FILES = 1 << 20
 _YOUNG_OBJECTS = 50_000  # a batch's objects should die before a collection has to look at them
 
 
 def run(settings: Settings, *, as_json: bool) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("qim_servers").setLevel(logging.INFO)
+    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         wanted = _OPEN_FILES if most == resource.RLIM_INFINITY else most
@@ -38,6 +42,7 @@ def run(settings: Settings, *, as_json: bool) -> None:
 async def _serve(settings: Settings, as_json: bool) -> None:
     loop, this = asyncio.get_running_loop(), asyncio.current_task()
     assert this is not None
+    loop.set_exception_handler(on_loop_error)
 
     def stop() -> None:
         for number in (signal.SIGTERM, signal.SIGINT):  # a second one ends the process at once
@@ -48,28 +53,28 @@ async def _serve(settings: Settings, as_json: bool) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop)
     with suppress(asyncio.CancelledError):  # while starting
-        async with node.running(settings) as address:
+        async with node.running(settings) as addresses:
             gc.freeze()
             gc.set_threshold(_YOUNG_OBJECTS)
-            _announce(settings, address, as_json)
+            _announce(settings, addresses, as_json)
             with suppress(asyncio.CancelledError):
                 await loop.create_future()
             this.uncancel()
 
 
-def _announce(settings: Settings, address: Address | None, as_json: bool) -> None:
+def _announce(settings: Settings, addresses: node.Addresses, as_json: bool) -> None:
     roles = [role for role in Role if role in settings.roles]
-    gateway = settings.gateway
+    gateway, address = settings.gateway, addresses.clients
     urls: dict[str, str | None] = dict.fromkeys(("url", "websocket", "web"))
     if address is not None:
         if gateway.tls_cert is None and not address.is_loopback():
-            warn(
+            logger.warning(
                 "tokens and messages travel in the clear: give --tls-cert, or put a proxy in front"
             )
-        if address.host in ("0.0.0.0", "::"):
-            address = Address("localhost", address.port)
-        place = f"{'s' if gateway.tls_cert else ''}://{address}"
+        place = f"{'s' if gateway.tls_cert else ''}://{_local(address)}"
         urls.update(url=f"qim{place}", websocket=f"ws{place}{WEBSOCKET_PATH}", web=f"http{place}")
+    urls["metrics"] = f"http://{_local(addresses.metrics)}"
+    urls["rpc"] = None if addresses.rpc is None else str(addresses.rpc)
     if as_json:
         print(json.dumps({"roles": roles, **urls}), flush=True)
         return
@@ -77,6 +82,13 @@ def _announce(settings: Settings, address: Address | None, as_json: bool) -> Non
     lines = [f"qim is running on {store}: {', '.join(roles)}"]
     if address is not None:
         lines += [f"  Web chat  {urls['web']}", f"  Clients   {urls['url']}  {urls['websocket']}"]
-        if gateway.jwt_secret is None:
-            lines.append("Development mode: anyone on this machine can log in as any user.")
+    lines.append(f"  Metrics   {urls['metrics']}/metrics")
+    if settings.links.certs is not None:
+        lines.append(f"  qim ctl   --server {urls['rpc']}")
+    if address is not None and gateway.jwt_secret is None:
+        lines.append("Development mode: anyone on this machine can log in as any user.")
     print(*lines, sep="\n", flush=True)
+
+
+def _local(address: Address) -> Address:
+    return Address("localhost", address.port) if address.host in WILDCARDS else address

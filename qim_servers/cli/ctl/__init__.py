@@ -1,0 +1,1 @@
+"""`qim ctl`, and `qim certs` to make its certificates."""

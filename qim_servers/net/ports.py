@@ -1,0 +1,34 @@
+"""Listening on a port that has a usual number."""
+
+import asyncio
+import errno
+import logging
+import os
+import socket
+
+from qim_store import ConfigError
+
+logger = logging.getLogger("qim_servers")
+
+WILDCARDS = "0.0.0.0", "::"
+
+
+async def bind(what: str, host: str, given: int | None, usual: int) -> socket.socket:
+    """A given port must be free. The usual one may be another process's, and then any will do."""
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(host, 0, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise ConfigError(f"--{what}-host {host!r} is not an address of this machine") from None
+    family, *_, (address, *_) = found[0]
+    port = usual if given is None else given
+    try:
+        return socket.create_server((address, port), family=family)
+    except OSError as error:
+        if given is not None or error.errno != errno.EADDRINUSE:
+            raise ConfigError(
+                f"port {port} on {host} can't be used ({os.strerror(error.errno or 0)}); "
+                f"change --{what}-host or --{what}-port"
+            ) from None
+    listener = socket.create_server((address, 0), family=family)
+    logger.warning("port %d is taken, so the %s port is %d", port, what, listener.getsockname()[1])
+    return listener
