@@ -1,7 +1,8 @@
 """What is done with each request of a client that has logged in.
 
-Messages and changes to groups go straight to a writer, and are refused over the user's rate. The
-rest are errands: a connection's run one at a time, and over the rate they wait.
+Messages and changes to groups go to a writer, by way of moderation if there is any, and are refused
+over the user's rate. The rest are errands: a connection's run one at a time, and over the rate they
+wait.
 """
 
 import asyncio
@@ -15,6 +16,8 @@ from qim_servers.gateway.audiences import Audiences
 from qim_servers.gateway.connection import Connection, Errand
 from qim_servers.gateway.reads import READS, Reader
 from qim_servers.gateway.writes import Answer, Writes
+from qim_servers.hooks.lines import Lines
+from qim_servers.hooks.moderator import Moderator
 from qim_servers.tasks import Tasks, expected
 from qim_servers.wire import payloads
 from qim_servers.wire import qim_pb2 as pb
@@ -44,10 +47,16 @@ _LARGE: dict[int, tuple[int, str, int]] = {
 
 class Requests:
     def __init__(
-        self, reader: Reader, writes: Writes, audiences: Audiences, work: Tasks, moderator: None
+        self,
+        reader: Reader,
+        writes: Writes,
+        audiences: Audiences,
+        work: Tasks,
+        moderator: Moderator | None,
     ) -> None:
         self._reader = reader
         self._writes = writes
+        self._lines = None if moderator is None else Lines(moderator, writes.submit, work)
         self._audiences = audiences
         self._work = work
         self._reading = asyncio.Semaphore(_READS_AT_ONCE)
@@ -74,7 +83,10 @@ class Requests:
                 return
             if opcode == pb.ROOM_SEND:
                 self._audiences.check_joined(connection, request.room)
-            self._writes.submit(call, answer)
+            if self._lines is None:
+                self._writes.submit(call, answer)
+            else:
+                self._lines.submit(connection, call, answer)
         except ProtocolViolation:
             raise
         except QimError as error:
@@ -107,8 +119,10 @@ class Requests:
             elif call.opcode == pb.ROOM_LEAVE:
                 self._audiences.leave(connection, call.tenant, call.request.room)
                 answer(*DONE)
-            else:
+            elif self._lines is None:
                 self._writes.submit(call, answer)
+            else:
+                self._lines.submit(connection, call, answer)
         except Exception as error:
             answer(*refusal(expected(error)))
 

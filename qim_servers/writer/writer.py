@@ -12,7 +12,7 @@ from qim_servers.wire import payloads
 from qim_servers.wire import qim_pb2 as pb
 from qim_servers.writer.calls import DONE, Call, Reply, refusal
 from qim_servers.writer.rooms import Rooms
-from qim_store import Messenger, Outgoing, QimError
+from qim_store import Messenger, Outgoing, QimError, SendAck
 from qim_store._messenger.host import Host
 from qim_store._model import checks
 
@@ -20,13 +20,20 @@ _CLIENTS_FIRST_GROUP_ID = 1 << 62  # so that no client can take an id that an ap
 
 
 class Writer:
-    """`announce` gets a tenant, a room and a RoomBatch for those who have joined it."""
+    """`announce` gets a tenant, a room and a RoomBatch for those who have joined it.
+
+    `after_send` gets each send with its outcome, and must not wait.
+    """
 
     def __init__(
-        self, host: Host, announce: Callable[[int, str, bytes], None], after_send: None
+        self,
+        host: Host,
+        announce: Callable[[int, str, bytes], None],
+        after_send: Callable[[Call, SendAck | QimError], None] | None,
     ) -> None:
         self._host = host
         self._announce = announce
+        self._after_send = after_send
         self._rooms = Rooms()
         self._handlers: dict[int, Callable[[Messenger, Call, Any], Awaitable[Reply]]] = {
             pb.EDIT_MESSAGE: self._edit,
@@ -53,11 +60,17 @@ class Writer:
                 sends.setdefault(call.tenant, {})[index] = message
             except Exception as error:
                 replies[index] = refusal(expected(error))
-        work = [self._send(tenant, own, replies) for tenant, own in sends.items()] + others
+        work = [self._send(tenant, own, calls, replies) for tenant, own in sends.items()] + others
         await (work[0] if len(work) == 1 else asyncio.gather(*work))
         return replies
 
-    async def _send(self, tenant: int, messages: dict[int, Outgoing], replies: list[Reply]) -> None:
+    async def _send(
+        self,
+        tenant: int,
+        messages: dict[int, Outgoing],
+        calls: Sequence[Call],
+        replies: list[Reply],
+    ) -> None:
         try:
             answers = await self._host.messenger.tenant(tenant).send_many(messages.values())
         except Exception as error:
@@ -67,6 +80,9 @@ class Writer:
                 replies[index] = refusal(answer)
             else:
                 replies[index] = pb.SEND_ACK, payloads.pack_ack(answer).SerializeToString()
+        if self._after_send is not None:
+            for index, answer in zip(messages, answers, strict=True):
+                self._after_send(calls[index], answer)
 
     async def _other(self, call: Call, index: int, replies: list[Reply]) -> None:
         try:

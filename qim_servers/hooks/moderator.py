@@ -1,0 +1,105 @@
+"""Asks a receiver whether a message may be sent, and applies the policy if it doesn't say."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any, Literal
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from qim_servers.hooks import bodies, metrics, signing
+from qim_servers.hooks.failures import HookFailed
+from qim_servers.wire import payloads
+from qim_servers.wire import qim_pb2 as pb
+from qim_servers.writer.calls import Call
+from qim_store import PermissionDenied, QimError, Unavailable
+from qim_store._messenger.lookups import Lookups
+from qim_store._model import checks, ids
+
+if TYPE_CHECKING:
+    from qim_servers.hooks.receiver import Receiver
+
+MODERATED = frozenset({pb.SEND_MESSAGE, pb.EDIT_MESSAGE, pb.ROOM_SEND})
+IN_FLIGHT_MAX = 256
+USER_IN_FLIGHT_MAX = 8
+_REASON_MAX_CHARS = 500
+
+
+class _Verdict(msgspec.Struct):
+    verdict: Literal["allow", "refuse"]
+    reason: Any = None  # an odd one must not turn a refusal into a failure
+
+
+class Moderator:
+    def __init__(self, receiver: "Receiver", lookups: Lookups, *, fails_open: bool) -> None:
+        self._receiver = receiver
+        self._lookups = lookups
+        self._fails_open = fails_open
+        self._in_flight = 0
+        self._shares: WeakValueDictionary[tuple[int, int], asyncio.Semaphore]
+        self._shares = WeakValueDictionary()
+        self._outcomes = {
+            outcome: metrics.MODERATION.labels(outcome)
+            for outcome in ("allowed", "refused", "failed_open", "failed_closed")
+        }
+        metrics.PENDING.labels(receiver.hook).set_function(lambda: self._in_flight)
+
+    async def objection(self, call: Call) -> QimError | None:
+        """Why the call must not go to a writer. Raises for one that is not valid."""
+        share = self._shares.setdefault(
+            (call.tenant, call.user), asyncio.Semaphore(USER_IN_FLIGHT_MAX)
+        )
+        try:
+            # Over their share users wait. With the policy instead, a burst would go unchecked.
+            async with share:
+                verdict = await self._ask(_question(call))
+        except HookFailed as failure:
+            self._receiver.report(failure)
+            self._outcomes["failed_open" if self._fails_open else "failed_closed"].inc()
+            if self._fails_open:
+                return None
+            return Unavailable("moderation gave no verdict, so this was not sent; try again")
+        self._outcomes["allowed" if verdict.verdict == "allow" else "refused"].inc()
+        if verdict.verdict == "allow":
+            return None
+        reason = verdict.reason[:_REASON_MAX_CHARS] if isinstance(verdict.reason, str) else ""
+        return PermissionDenied(f"refused by moderation{': ' if reason else ''}{reason}")
+
+    async def as_retry(self, call: Call) -> Call | None:
+        """The call to make in spite of an objection, if it repeats a send that is stored."""
+        if call.opcode != pb.SEND_MESSAGE:
+            return None
+        if not await self._lookups.is_committed(bodies.checked_send(call)):
+            return None
+        # The key could lapse on the way to the writer, which would then store this one too. So
+        # only what was compared goes on.
+        for unchecked in ("type", "mentions", "metadata"):
+            call.request.ClearField(unchecked)
+        return call
+
+    async def _ask(self, question: bytes) -> _Verdict:
+        if self._in_flight >= IN_FLIGHT_MAX:
+            raise HookFailed("overload", f"{IN_FLIGHT_MAX} verdicts are awaited already")
+        self._in_flight += 1
+        try:
+            answer = await self._receiver.post(signing.new_id(), question)
+        finally:
+            self._in_flight -= 1
+        try:
+            return msgspec.json.decode(answer, type=_Verdict)
+        except (ValueError, RecursionError):
+            why = 'its answer was not {"verdict": "allow"} or {"verdict": "refuse"}'
+            raise HookFailed("answer", why) from None
+
+
+def _question(call: Call) -> bytes:
+    if call.opcode == pb.SEND_MESSAGE:
+        return bodies.envelope("moderation.send", bodies.sent(bodies.checked_send(call)))
+    request = call.request
+    checks.body(body := payloads.unpack_body(request))
+    data = {"tenant": str(call.tenant), "sender": str(call.user), **bodies.content(body)}
+    if call.opcode == pb.ROOM_SEND:
+        return bodies.envelope("moderation.room_send", data | {"room": request.room})
+    ids.conversation_key(call.tenant, request.conversation_id)
+    data["conversation_id"] = request.conversation_id
+    data["conversation_seq"] = checks.sequence("conversation_seq", request.conversation_seq)
+    return bodies.envelope("moderation.edit", data)

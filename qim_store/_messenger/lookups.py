@@ -1,0 +1,52 @@
+"""What the reference servers' webhooks need to read."""
+
+from collections.abc import Mapping
+
+from qim_store._messenger.messenger import Messenger
+from qim_store._model import ids, users, visibility
+from qim_store._model.commands import Send
+from qim_store._model.records import CommitEvent, MessageRecord, State
+
+
+class Lookups:
+    def __init__(self, messenger: Messenger) -> None:
+        self._core = messenger._core
+
+    async def is_committed(self, send: Send) -> bool:
+        """Whether a writer would answer this send as a duplicate."""
+        loaded = await self._core.stores.messages.load([send.conversation], [send.claim_key])
+        (claim,) = loaded.claims
+        return (
+            claim is not None
+            and claim.seq != 0
+            and claim.expires_ms > self._core.now_ms()
+            and (claim.conversation, claim.fingerprint) == (send.conversation, send.fingerprint)
+        )
+
+    async def still_shown(
+        self, audiences: Mapping[CommitEvent, bytes]
+    ) -> list[tuple[MessageRecord, bytes]]:
+        """New messages as they are now, each with those of its packed users who may see that.
+
+        Recalled and expired ones are left out, and so may large bodies be.
+        """
+        refs = [(event.conversation, event.seq) for event in audiences]
+        records = await self._core.stores.messages.get(refs)
+        shown = []
+        for (event, readers), record in zip(audiences.items(), records, strict=True):
+            # A message store that was restored alone gives the sequence to another message.
+            if record is None or record.message_id != event.event_id:
+                continue
+            if record.state is State.EDITED and ids.is_group(record.conversation):
+                readers = await self._who_sees_edits(record.conversation, readers)
+            if record.state is not State.RECALLED:
+                shown.append((record, readers))
+        now_ms = self._core.now_ms()
+        return [pair for pair in shown if not visibility.has_expired(pair[0].expires_ms, now_ms)]
+
+    async def _who_sees_edits(self, group: bytes, readers: bytes) -> bytes:
+        (head,) = await self._core.stores.messages.heads([group])
+        if head is None or not head.shared_history:
+            return readers
+        members = await self._core.pipeline.rosters.at(group, head.membership_version)
+        return users.intersection(readers, members)
