@@ -110,7 +110,8 @@ void qim_reply_release(qim_reply *reply);
 /* [key, ...] gives [value or nil, ...]. */
 int64_t qim_get(const qim_view *view, qim_reply *reply, uint64_t group, const uint8_t *keys,
                 size_t len);
-/* [[low, high], ...] gives, for each, up to `limit` keys or values with low <= key < high. */
+/* [[low, high], ...] gives, for each, up to `limit` keys or values with low <= key < high.
+ * Memtables keep no order in the trees below QIM_LOGS, so a view of one must have only runs. */
 int64_t qim_scan(const qim_view *view, qim_reply *reply, uint64_t group, const uint8_t *ranges,
                  size_t len, size_t limit, int backward, int want_keys);
 /* Gives [[[seq, payload], ...], covered through, has more]. An `after` of -1 is the oldest kept.

@@ -152,7 +152,8 @@ int64_t qim_scan(const qim_view *view, qim_reply *reply, uint64_t group, const u
         if (in.bad) break;
         scan_range(&scan, view, cursors, limit, want_keys);
     }
-    if (in.bad || view->tree < QIM_LOGS) lookup_fail(&scan.read, QIM_MALFORMED, NULL);
+    if (in.bad || (view->tree < QIM_LOGS && view->memtable_count))
+        lookup_fail(&scan.read, QIM_MALFORMED, NULL);
     free(cursors);
     return lookup_finish(&scan.read);
 }

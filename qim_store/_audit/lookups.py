@@ -90,7 +90,7 @@ async def locate(
     key = record.conversation
     if ids.is_group(key):
         audience = await stores.messages.members_at(key, record.membership_version)
-        asked = () if user is None else (user,)
+        asked: tuple[int, ...] = () if user is None else (user,)
     else:
         audience = ids.packed_participants(key)
         asked = ids.participants(key) if user is None else (user,)

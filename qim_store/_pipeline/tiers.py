@@ -80,6 +80,11 @@ class TieredMessages(MessageStore):
     async def members_at(self, conversation: bytes, version: int) -> bytes:
         return await self.hot.members_at(conversation, version)
 
+    async def list_conversations(
+        self, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[bytes], bytes | None]:
+        return await self.hot.list_conversations(page_token, limit)  # heads are never archived
+
     async def _archive(self) -> MessageArchive:
         """Checked now and then, since one that was restored would only look shorter."""
         if monotonic() >= self._trusted_until:

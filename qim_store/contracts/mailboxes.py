@@ -20,6 +20,7 @@ from qim_store._model.mailbox import (
     check_deliveries,
 )
 from qim_store._model.watermarks import LaneWatermark
+from qim_store.contracts._listing import check_listing
 from qim_store.contracts._stepwise import OneByOne, apply_stepwise
 from qim_store.contracts.backend import Store
 
@@ -108,6 +109,17 @@ class MailboxStore(Store, ABC):
         The caller vouches that those dispatches will not be added to the log again.
         """
 
+    @abstractmethod
+    async def list_mailboxes(
+        self, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[tuple[int, int]], bytes | None]:
+        """About `limit` (tenant, user) pairs, and the next page's token: None after the last.
+
+        The pages from `page_token=None` on show each mailbox that had a visible entry or a floor
+        by then, in no order. They may repeat one, or show one with neither, and any page may be
+        empty. A token is good for any handle, but only within one `unbroken` block.
+        """
+
     async def apply_dispatches(
         self,
         fence: Fence,
@@ -137,6 +149,10 @@ class MailboxStore(Store, ABC):
     def _check_shard(self, shard: object) -> int:
         self.backend.check_open()
         return checks.integer("shard", shard, 0, self.shards - 1)
+
+    def _check_listing(self, page_token: object, limit: object) -> None:
+        self.backend.check_open()
+        check_listing(page_token, limit)
 
     def _check_fence(self, fence: object) -> int:
         if not isinstance(fence, Fence):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from qim_store._model import checks, ids
 from qim_store._model.commit import Commit, Loaded
 from qim_store._model.records import CommitEvent, Head, MessageRecord, Transition
+from qim_store.contracts._listing import check_listing
 from qim_store.contracts.backend import Store
 
 
@@ -77,6 +78,17 @@ class MessageStore(Store, ABC):
         The version must have been committed, though it need not be durable yet.
         """
 
+    @abstractmethod
+    async def list_conversations(
+        self, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[bytes], bytes | None]:
+        """About `limit` keys, of any tenants, and the next page's token: None after the last.
+
+        The pages from `page_token=None` on show each conversation that had a head by then, in no
+        order. They may repeat one, or show one with no head, and any page may be empty. A token
+        is good for any handle, but only within one `unbroken` block.
+        """
+
     async def mark_archived(self, revisions: Sequence[tuple[bytes, int, int]], now_ms: int) -> None:
         """The archive has these, as (conversation, seq, revision). By default, all are kept."""
         self.backend.check_open()
@@ -84,6 +96,10 @@ class MessageStore(Store, ABC):
     async def drop_archived(self, through_ms: int) -> None:
         """Let go of a bounded number that were marked by then, and have not been revised since."""
         self.backend.check_open()
+
+    def _check_listing(self, page_token: object, limit: object) -> None:
+        self.backend.check_open()
+        check_listing(page_token, limit)
 
     @staticmethod
     def _check_scan(conversation: bytes, after: int, before: int, limit: int) -> None:

@@ -1,6 +1,7 @@
 """MailboxStore on the engine."""
 
 import os
+import struct
 from collections.abc import Sequence
 
 import msgspec
@@ -29,11 +30,13 @@ from qim_store.contracts import (
 )
 from qim_store.lsm import _keys
 from qim_store.lsm._engine import Engine
+from qim_store.lsm._listing import page_of_keys
 from qim_store.lsm._reader import Refusal
 from qim_store.lsm._shard import Shard, state_key
 from qim_store.lsm._version import Tree
 
 _POSTING_BYTES = 2  # about what one entry takes in a run
+_OWNER = struct.Struct(">2xQQ")  # of a posting list: after its shard, the tenant and user
 _decode_page = msgspec.msgpack.Decoder(MailboxPage).decode
 _decode_floor = msgspec.msgpack.Decoder(tuple[int, int]).decode
 
@@ -206,6 +209,13 @@ class LsmMailboxStore(MailboxStore):
         if (state := own.latest.forgetting(before_offset)) != own.latest:
             own.write(state)
         await self._engine.barrier()
+
+    async def list_mailboxes(
+        self, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[tuple[int, int]], bytes | None]:
+        self._check_listing(page_token, limit)
+        keys, token = await page_of_keys(self._engine, Tree.POSTINGS, b"", page_token, limit)
+        return list(map(_OWNER.unpack, keys)), token
 
     async def _is_fresh(self, op: bytes) -> bool:
         try:

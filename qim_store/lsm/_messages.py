@@ -25,6 +25,7 @@ from qim_store.contracts import (
 )
 from qim_store.lsm import _keys
 from qim_store.lsm._engine import Engine
+from qim_store.lsm._listing import page_of_keys
 from qim_store.lsm._unpublished import Unpublished
 from qim_store.lsm._version import Tree
 
@@ -193,6 +194,13 @@ class LsmMessageStore(MessageStore):
                 return bytes(members)
             low = keys[-1] + b"\0"
             await asyncio.sleep(0)
+
+    async def list_conversations(
+        self, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[bytes], bytes | None]:
+        self._check_listing(page_token, limit)
+        keys, token = await page_of_keys(self._engine, Tree.STATE, _keys.HEAD, page_token, limit)
+        return [key.removeprefix(_keys.HEAD) for key in keys], token
 
 
 def _is_blocked(commit: Commit, held: dict[bytes, Claim | None], now_ms: int) -> bool:

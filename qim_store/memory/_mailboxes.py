@@ -1,5 +1,6 @@
 import os
 from collections import defaultdict, deque
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 from sortedcontainers import SortedDict
@@ -23,6 +24,7 @@ from qim_store.contracts import (
     MailboxStore,
     WatermarkAdvance,
 )
+from qim_store.memory._listing import page_of
 
 
 class _Mailbox:
@@ -122,6 +124,12 @@ class MemoryMailboxStore(MailboxStore):
         own = self._shards[self._check_shard(shard)]
         own.state = own.state.forgetting(before_offset)
         own.progress = {name: p for name, p in own.progress.items() if own.state.remembered(p)}
+
+    async def list_mailboxes(
+        self, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[tuple[int, int]], bytes | None]:
+        self._check_listing(page_token, limit)
+        return page_of(self._mailboxes, page_token, limit)
 
     def _open(self, tenant: int, user: int) -> tuple[_Mailbox, int]:
         """The mailbox without what has expired, and the position through which it is visible."""

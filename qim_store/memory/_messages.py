@@ -18,6 +18,7 @@ from qim_store.contracts import (
     Transition,
     claim_blocks,
 )
+from qim_store.memory._listing import page_of
 
 
 class _Conversation:
@@ -112,6 +113,12 @@ class MemoryMessageStore(MessageStore):
             if past and past[-1].joined:
                 members.append(user)
         return users.pack(*members)
+
+    async def list_conversations(
+        self, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[bytes], bytes | None]:
+        self._check_listing(page_token, limit)
+        return page_of(self._conversations, page_token, limit)
 
     def _find(self, key: bytes) -> _Conversation:
         self.backend.check_open()

@@ -25,6 +25,7 @@ from qim_store.contracts import (
     NewsListener,
     WatermarkAdvance,
 )
+from qim_store.redis_lua import _listing
 from qim_store.redis_lua._fleet import Fleet
 from qim_store.redis_lua._link import Argument
 from qim_store.redis_lua._scripts import script
@@ -140,6 +141,12 @@ class RedisMailboxStore(RedisStore, MailboxStore):
 
     async def forget_progress(self, shard: int, before_offset: int) -> None:
         await self._shard(self._check_shard(shard)).forget(before_offset)
+
+    async def list_mailboxes(
+        self, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[tuple[int, int]], bytes | None]:
+        self._check_listing(page_token, limit)
+        return await _listing.mailboxes(self._fleet(), page_token, limit)
 
     async def follow(self, shard: int, listener: NewsListener) -> bool:
         own = self._shard(self._check_shard(shard))

@@ -25,6 +25,7 @@ from qim_store.contracts import (
     Transition,
     unbroken,
 )
+from qim_store.redis_lua import _listing
 from qim_store.redis_lua import _message_codec as codec
 from qim_store.redis_lua._fleet import every, write_all
 from qim_store.redis_lua._instance import Instance
@@ -156,6 +157,12 @@ class RedisMessageStore(RedisStore, MessageStore):
                 parts.append(part)
                 if cursor == b"0":
                     return users.normalize(b"".join(parts))
+
+    async def list_conversations(
+        self, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[bytes], bytes | None]:
+        self._check_listing(page_token, limit)
+        return await _listing.conversations(self._fleet(), page_token, limit)
 
     async def drop_expired(self, now_ms: int) -> None:
         for instance, units in self._buckets():

@@ -23,6 +23,7 @@ from qim_store.contracts import (
 from qim_store.contracts._stepwise import apply_stepwise
 from qim_store.scylla._cql import Cql, in_steps
 from qim_store.scylla._entries import HEADER_BYTES, arrival_of
+from qim_store.scylla._listing import partitions
 from qim_store.scylla._mailbox import Mailbox
 from qim_store.scylla._shard import Shard
 from qim_store.scylla._store import ScyllaStore
@@ -116,6 +117,13 @@ class ScyllaMailboxStore(ScyllaStore, MailboxStore):
         box.floor = max([box.floor, *await box.newest(1, through=min(before - 1, visible_seq))])
         await box.save_floor()
         return box.floor
+
+    async def list_mailboxes(
+        self, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[tuple[int, int]], bytes | None]:
+        self._check_listing(page_token, limit)
+        table = "mailbox_retention_bucket"  # whose rows never expire
+        return await partitions(self._cql, table, "tenant, user", page_token, limit)
 
     def _shard(self, shard: int) -> Shard:
         number = self._check_shard(shard)  # first: in a forked child it replaces the list

@@ -26,6 +26,7 @@ from qim_store.scylla._conversations import (
     intent_of,
 )
 from qim_store.scylla._cql import Cql, each, failing_as, pause, together
+from qim_store.scylla._listing import partitions
 from qim_store.scylla._markers import Marker, Markers
 from qim_store.scylla._recovery import Recovery
 from qim_store.scylla._registers import RACES_MAX, contended
@@ -124,6 +125,15 @@ class ScyllaMessageStore(ScyllaStore, MessageStore):
     async def members_at(self, conversation: bytes, version: int) -> bytes:
         self._check_keys([conversation])
         return await self._rows.groups.members_at(conversation, version)
+
+    async def list_conversations(
+        self, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[bytes], bytes | None]:
+        self._check_listing(page_token, limit)
+        rows, token = await partitions(
+            self._cql, "conversation_sequence", "name", page_token, limit
+        )
+        return [name for (name,) in rows], token
 
     async def finish(self) -> None:
         """Before closing. Recovery would clear these markers too, only later."""

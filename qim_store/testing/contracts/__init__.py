@@ -2,6 +2,7 @@
 
 from qim_store.testing.contracts.closing import ClosingSuite
 from qim_store.testing.contracts.equivalence import EquivalenceSuite
+from qim_store.testing.contracts.listings import ListingSuite
 from qim_store.testing.contracts.log import CommitLogSuite
 from qim_store.testing.contracts.mailbox_apply import MailboxApplySuite
 from qim_store.testing.contracts.mailbox_arguments import MailboxArgumentSuite
@@ -27,6 +28,7 @@ class ContractSuites(
     EquivalenceSuite,
     MaterializerSuite,
     MessageStoreSuite,
+    ListingSuite,
     SessionStoreSuite,
     CommitLogSuite,
     RegistrySuite,

@@ -48,6 +48,8 @@ class ClosingSuite(ContractSuite):
             (boxes.range_scan, MailboxRangeQuery(0, 1)),
             (boxes.truncate_before, 0, 1, 0),
             (boxes.forget_progress, 0, 0),
+            (boxes.list_mailboxes, None, 1),
+            (messages.list_conversations, None, 1),
             (messages.load, [key], []),
             (messages.commit, [commit], NOW_MS),
             (messages.confirm, commit.events),

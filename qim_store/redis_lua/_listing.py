@@ -1,0 +1,73 @@
+"""Lists conversations and mailboxes, from the hashes that have a field for each."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from qim_store._model.errors import InvalidArgument
+from qim_store.contracts._listing import open_token, seal_token
+from qim_store.redis_lua._fleet import Fleet
+from qim_store.redis_lua._instance import Instance
+from qim_store.redis_lua._placement import BUCKET_UNITS
+from qim_store.redis_lua._scripts import script
+
+_FIELDS, _TAGS = script("list_fields"), script("list_tags")
+
+_KEYS_LOOKED_AT = 4_000  # in one call, during which the server does nothing else
+_START = b"0"
+
+
+class _Place(Struct, frozen=True, array_like=True):
+    instance: int = 0
+    key_cursor: bytes = _START  # where the search for more hashes goes on
+    hashes: tuple[bytes, ...] = ()  # found, and not read to their ends
+    field_cursor: bytes = _START
+
+
+_Fields = list[tuple[bytes, list[bytes]]]  # by the key of their hash
+
+
+async def conversations(
+    fleet: Fleet, page_token: bytes | None, limit: int
+) -> tuple[list[bytes], bytes | None]:
+    place, instance = _open(fleet, page_token)
+    if not place.hashes:
+        own = (unit + b"/heads" for unit in BUCKET_UNITS if fleet.home[unit] is instance)
+        place = replace(place, hashes=tuple(own))
+    found, token = await _read(fleet, instance, place, limit)
+    return [name for _, names in found for name in names], token
+
+
+async def mailboxes(
+    fleet: Fleet, page_token: bytes | None, limit: int
+) -> tuple[list[tuple[int, int]], bytes | None]:
+    place, instance = _open(fleet, page_token)
+    if not place.hashes:
+        cursor, keys = await instance.call(_TAGS, place.key_cursor, _KEYS_LOOKED_AT)
+        place = replace(place, key_cursor=cursor, hashes=tuple(keys))
+    found, token = await _read(fleet, instance, place, limit)
+    owners = [
+        (int(key.rpartition(b"/")[2]), int.from_bytes(user, "little"))
+        for key, users in found
+        for user in users
+    ]
+    return owners, token
+
+
+def _open(fleet: Fleet, page_token: bytes | None) -> tuple[_Place, Instance]:
+    place = open_token(page_token, _Place, _Place())
+    if not 0 <= place.instance < len(fleet.instances):
+        raise InvalidArgument("page_token is from before a rebalance; start from None")
+    return place, fleet.instances[place.instance]
+
+
+async def _read(
+    fleet: Fleet, instance: Instance, place: _Place, limit: int
+) -> tuple[_Fields, bytes | None]:
+    found: _Fields = []
+    if hashes := place.hashes:
+        finished, cursor, fields = await instance.call(_FIELDS, limit, place.field_cursor, *hashes)
+        found = list(zip(hashes, fields, strict=False))
+        place = replace(place, hashes=hashes[finished:], field_cursor=cursor)
+    if not place.hashes and place.key_cursor == _START:
+        place = _Place(place.instance + 1)
+    return found, seal_token(place) if place.instance < len(fleet.instances) else None
