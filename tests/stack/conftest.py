@@ -43,7 +43,8 @@ def tenant():
 
 @pytest.fixture(scope="session")
 def certs(tmp_path_factory):
-    assert main(["certs", str(directory := tmp_path_factory.mktemp("certs"))]) == 0
+    directory = tmp_path_factory.mktemp("certs")
+    assert main(["certs", str(directory)]) == 0
     return directory
 
 

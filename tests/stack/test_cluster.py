@@ -1,8 +1,10 @@
 """Processes that die, stall and join, over one Redis."""
 
 import asyncio
+import os
 import secrets
 import signal
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -82,6 +84,17 @@ async def test_a_writer_that_wakes_undoes_nothing(start):
         for group, _ in groups:
             assert (await a.ask(pb.PullMembers(**group))).users == ["1"]
             assert texts((await a.ask(pb.PullHistory(**group))).messages) == ["new"]
+
+
+async def test_a_deadline_is_set_by_the_writers_own_clock(start, url, tmp_path):
+    ahead = "import time\nreal = time.time\ntime.time = lambda: real() + 60\n"
+    (tmp_path / "sitecustomize.py").write_text(ahead)
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    with Serve(url, "--role=writer", "--shards=4", PYTHONPATH=path):
+        async with logged_in(start("gateway").url, 1) as a:
+            await a.say(AB, "old")
+            edited = await a.ask(pb.EditMessage(conversation_id=AB, conversation_seq=1, text="new"))
+            assert edited.edited_ms > 1000 * (time.time() + 30)
 
 
 async def test_a_new_mailbox_process_pushes_to_those_already_connected(start, url):
