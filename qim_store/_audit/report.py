@@ -53,6 +53,7 @@ class Report:
         self.presumed_trimmed = 0  # those of them for which that is not proven
         self.defects: Counter[DefectKind] = Counter()
         self.examples: list[Defect] = []
+        self._shown: Counter[DefectKind] = Counter()
 
     @property
     def ok(self) -> bool:
@@ -60,7 +61,8 @@ class Report:
 
     def add(self, defect: Defect, count: int = 1) -> None:
         """`defect` stands for `count` that are alike."""
-        if self.defects[defect.kind] < EXAMPLES_OF_A_KIND:
+        if self._shown[defect.kind] < EXAMPLES_OF_A_KIND:
+            self._shown[defect.kind] += 1
             self.examples.append(defect)
         self.defects[defect.kind] += count
 

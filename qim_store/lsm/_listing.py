@@ -34,10 +34,10 @@ async def _flush(engine: Engine) -> None:
     await engine.admit()
     writer = engine.writer
     written = [table for table in engine.catalog.version.memtables if table.size]
-    if writer.memtable.size:
-        writer.freeze()
-        await writer.barrier()
     while any(table in engine.catalog.version.memtables for table in written):
+        if writer.memtable in written:  # again and again, while too many wait to be flushed
+            writer.freeze()
+            await writer.barrier()
         writer.check_writable()
         if (error := engine.maintenance.error) is not None:
             raise Unavailable(f"the store can't be listed until it can flush: {error}") from error

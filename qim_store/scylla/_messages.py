@@ -130,9 +130,8 @@ class ScyllaMessageStore(ScyllaStore, MessageStore):
         self, page_token: bytes | None, limit: int
     ) -> tuple[Sequence[bytes], bytes | None]:
         self._check_listing(page_token, limit)
-        rows, token = await partitions(
-            self._cql, "conversation_sequence", "name", page_token, limit
-        )
+        table = "conversation_sequence"
+        rows, token = await partitions(self._cql, table, "name", page_token, limit)
         return [name for (name,) in rows], token
 
     async def finish(self) -> None:

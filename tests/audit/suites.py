@@ -39,8 +39,7 @@ class AuditSuite(Suite):
             await im.edit(4, room, seq, "after")
             await im.send(7, room, "hello")
         await im.send(None, await im.create_group(9, []), "to nobody")
-        await im.settle()
-        harness.clock.advance(3_600)
+        await scene.wait(3_600)
         await scene.stores.messages.backend.tidy()
 
         report = await scene.audit()
@@ -130,9 +129,8 @@ class AuditSuite(Suite):
             for peer, seq in ((holed, 2), (neighbour, 1), (remote, 1), (victim, 1))
         ]
 
-        harness.clock.advance(30)
         report = await scene.audit()
-        assert (report["trimmed"] - report["presumed_trimmed"]) == 4
+        assert report["trimmed"] - report["presumed_trimmed"] == 4
         await scene.forget_progress()
         assert await scene.findings() == in_order(*lost[:3])
         report = await scene.audit()
@@ -158,6 +156,7 @@ class AuditSuite(Suite):
         faults.append(harness.hold(stores.log, "append", when=lambda added: OUTBOX not in added))
         await im.send(first, direct(first, first), "in the outbox")
         faults.append(harness.hold(stores.messages, "hand_over", when=lambda to: to is stores.log))
+        await scene.archived()
         sending = harness.spawn(im.send(second, direct(second, second), "not published"))
         await harness.until(lambda: stores.messages.unpublished(1))
 
@@ -174,7 +173,7 @@ class AuditSuite(Suite):
         for fault in faults:
             fault.release()
         await sending
-        await im.settle()
+        await scene.wait(0)
         assert await scene.findings() == []
 
     async def test_a_store_in_use_is_clean(self, harness):
@@ -218,9 +217,8 @@ class DurableSuite(AuditSuite):
         generous = {"mailbox_retention": None, "mailbox_max_entries": 100}
         scene = await Scene.open(harness, **generous)
         await scene.im.send_many([Outgoing(1, direct(1, 2), "hi") for _ in range(5)])
-        await scene.im.settle()
+        await scene.wait(400 * 86_400)
         await scene.im.close()
-        harness.clock.advance(timedelta(days=400))
 
         async with AsyncExitStack() as cleanup:
             stores = await open_to_inspect(harness.settings(mailbox_max_entries=1), cleanup)
@@ -236,7 +234,7 @@ class DurableSuite(AuditSuite):
         await scene.say(1, group(1))
         harness.clock.advance(timedelta(hours=2))
         await im.send_many([Outgoing(1, direct(1, 2), "hi") for _ in range(8)])
-        await im.settle()
+        await scene.wait(0)
         for user in 0, 1:  # the others' entries may still be stored
             await im.sync(user)
         await im.close()

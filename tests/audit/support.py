@@ -68,9 +68,21 @@ class Scene:
         page = await boxes.range_scan(MailboxRangeQuery(0, user, None, count))
         await boxes.truncate_before(0, user, page.entries[-1].mailbox_seq + 1)
 
+    async def archived(self):
+        async def has_caught_up():
+            return not (await self.im.stats()).lag.get("archiver")
+
+        await self.harness.until(has_caught_up)
+
+    async def wait(self, seconds):
+        """Let every stage finish first, or it would seem to have been stuck for so long."""
+        await self.im.settle()
+        await self.archived()
+        self.harness.clock.advance(seconds)
+
     async def forget_progress(self):
         """As housekeeping would have, by the time that this moves the clock to."""
-        self.harness.clock.advance(8 * 86_400)
+        await self.wait(8 * 86_400)
         for shard in range(self.stores.mailboxes.shards):
             await self.stores.mailboxes.forget_progress(shard, 2**47)
 
