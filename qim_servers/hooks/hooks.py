@@ -17,7 +17,7 @@ from qim_store._messenger.lookups import Lookups
 if TYPE_CHECKING:
     from qim_servers.hooks.receiver import Receiver
 
-FLUSH_TIMEOUT_S = 3.0
+FLUSH_TIMEOUT_S = 2.0
 
 
 class Hooks:
