@@ -1,0 +1,90 @@
+"""Kills or pauses the busiest process of some roles, and times the recovery."""
+
+import asyncio
+import os
+import signal
+from contextlib import AsyncExitStack
+from time import monotonic
+
+from tests.acceptance.forms import ROLES
+from tests.acceptance.stack import JOBS
+from tests.acceptance.waiting import timed, together, until
+
+# Beyond a lease (5 s), a write's deadline (5 s) and a silent link's end (4 s).
+PAUSE_MIN_S = 8
+
+
+async def strike(stack, probes, fault, roles, patience_s):
+    """A row for each role. The victims stay down until the others have taken over."""
+    async with asyncio.timeout(patience_s):
+        holdings = await together(map(stack.holdings, roles))
+    victims = [max(held, key=lambda member: len(held[member])) for held in holdings]
+    rows = [
+        {"role": victim.role, "fault": fault, "process": victim.name, "held": sorted(held[victim])}
+        | {"health": await victim.health()}  # a restart would reset it
+        for victim, held in zip(victims, holdings, strict=True)
+    ]
+    # A struck gateway comes first, and its own probe moves on from it to the last.
+    urls = [each.url for each in sorted(stack.of("gateway"), key=lambda each: each not in victims)]
+
+    async with AsyncExitStack() as cleanup:
+        works = [
+            await cleanup.enter_async_context(
+                probes.of(role, urls if role == "gateway" else urls[-1:])
+            )
+            for role in roles
+        ]
+        struck = monotonic()
+        for victim in victims:
+            _hit(victim, fault)
+        recoveries = await together(timed(work(), struck, patience_s) for work in works)
+    takeovers = await together(timed(_takeover(stack, v), struck, patience_s) for v in victims)
+
+    if fault == "pause":
+        await asyncio.sleep(struck + PAUSE_MIN_S - monotonic())
+    released = monotonic()
+    rejoined_s = await timed(_bring_back(stack, probes, victims, fault), released, patience_s)
+    for row, recovered_s, takeover_s in zip(rows, recoveries, takeovers, strict=True):
+        row["recovered_s"], row["taken_over"] = recovered_s, takeover_s is not None
+        row["down_s"], row["rejoined_s"] = round(released - struck, 2), rejoined_s
+    return rows
+
+
+async def probe_everything(stack, probes):
+    """Every role's probe, through each gateway."""
+
+    async def probe(role, url):
+        async with probes.of(role, [url]) as work:
+            await work()
+
+    roles = [role for role in ROLES if role != "fanout"]  # which has the mailbox's
+    await together(probe(role, each.url) for role in roles for each in stack.of("gateway"))
+
+
+def _hit(victim, fault):
+    """Returns when it has taken effect, so that the victim can do none of a probe's work."""
+    if victim.process.poll() is not None:
+        raise RuntimeError(f"{victim.name} had ended by itself")
+    if fault == "kill":
+        victim.kill()
+    else:
+        victim.process.send_signal(signal.SIGSTOP)
+        os.waitpid(victim.process.pid, os.WUNTRACED)
+
+
+async def _takeover(stack, victim):
+    (standby,) = set(stack.of(victim.role)) - {victim}
+
+    async def holds_all():
+        return await standby.jobs() == JOBS[victim.role]
+
+    await until(holds_all, 0.25)
+
+
+async def _bring_back(stack, probes, victims, fault):
+    if fault == "kill":
+        await together([victim.launch().ready() for victim in victims])
+    else:
+        for victim in victims:
+            victim.process.send_signal(signal.SIGCONT)
+    await probe_everything(stack, probes)

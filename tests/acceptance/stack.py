@@ -1,0 +1,105 @@
+"""Two processes of each role, linked by mTLS, and what their metrics say."""
+
+import asyncio
+import re
+import signal
+from contextlib import ExitStack, closing, suppress
+
+from tests.acceptance.commands import Command
+from tests.acceptance.forms import ROLES
+from tests.acceptance.waiting import together, until
+from tests.stack.processes import Serve
+
+SHARDS = 8
+JOBS = {
+    "gateway": set(),
+    "writer": {"housekeeping"},
+    "fanout": {"fanout"},
+    "mailbox": {f"mailbox/{shard}" for shard in range(SHARDS)},
+    "session": {f"sessions/{shard}" for shard in range(SHARDS)},
+    "archiver": {"archiver"},
+}
+_STEADY_S = 1.5  # longer than between two renewals, which is when jobs change hands
+
+
+class Member(Serve):
+    def __init__(self, name, role, storage, certs):
+        flags = "--role", role, "--certs", certs, "--shards", SHARDS, "--archive-after-days", 0
+        # The heavy user sends thousands of messages at once.
+        limits = {"QIM_PER_USER_MSG_RATE": 10_000, "QIM_PER_USER_MSG_RATE_BURST": 10_000}
+        super().__init__(storage.store, *storage.flags, *flags, **limits)
+        self.name, self.role = name, role
+
+    async def ready(self):
+        await asyncio.to_thread(self.wait_until_ready)
+
+    async def gauge(self, name):
+        """Its values, by their one label."""
+        _, text = await asyncio.to_thread(self.get, "/metrics")
+        found = re.findall(rf'^{name}{{\w+="([^"]*)"}} (\S+)$', text, re.MULTILINE)
+        return {label: float(value) for label, value in found}
+
+    async def jobs(self):
+        return {job for job, held in (await self.gauge("qim_job_held")).items() if held}
+
+    async def health(self):
+        status, _ = await asyncio.to_thread(self.get, "/healthz")
+        invariants = await self.gauge("qim_zero_invariant")
+        return {"process": self.name, "status": status, "invariants": invariants}
+
+
+class Stack:
+    """Closing it kills what still runs, paused or not, and leaves the logs in the directory."""
+
+    def __init__(self, directory, storage):
+        self._directory, self.certs = directory, directory / "certs"
+        self.members = [
+            Member(f"{role}-{number}", role, storage, self.certs)
+            for role in ROLES
+            for number in (1, 2)
+        ]
+
+    def of(self, role):
+        return [member for member in self.members if member.role == role]
+
+    async def start(self):
+        with closing(Command(self._directory, "certs", "certs", self.certs)) as command:
+            await command.finish()
+        # One makes the store, and gateways find the rest listed.
+        gateways, (first, *rest) = self.members[:2], self.members[2:]
+        for wave in [first], rest, gateways:
+            await together([member.launch().ready() for member in wave])
+
+    async def holdings(self, role):
+        """Each process's jobs, once every job has one holder and has stopped moving."""
+        members = self.of(role)
+
+        async def read():
+            return [await member.jobs() for member in members]
+
+        async def steady():
+            one, two = held = await read()
+            if one & two or one | two != JOBS[role]:
+                return None
+            await asyncio.sleep(_STEADY_S)
+            return await read() == held and dict(zip(members, held, strict=True))
+
+        return await until(steady, 0.25)
+
+    async def stop(self):
+        """Each process's exit status."""
+        for member in self.members:
+            member.process.send_signal(signal.SIGTERM)
+        return {m.name: await asyncio.to_thread(m.process.wait, 60) for m in self.members}
+
+    def close(self):
+        with ExitStack() as cleanup:
+            for member in self.members:
+                cleanup.callback(self._close, member)
+
+    def _close(self, member):
+        if member.process is not None:
+            member.kill()
+        (self._directory / f"{member.name}.log").write_text(member.log())
+        with suppress(AssertionError):  # tracebacks are the verdict's to report
+            member.close()
