@@ -144,8 +144,8 @@ async def test_a_slow_verdict_holds_back_its_own_connection_only_and_in_order(
         pipelined = asyncio.gather(
             one.say(group, "slow"),
             one.ask(pb.RemoveMembers(conversation_id=group, users=["3"])),
-            one.say(group, "spam"),
             one.say(group, "without three"),
+            one.say(group, "spam"),
             one.ask(edit(old, "edited")),
             one.ask(edit(old, None)),
             one.say(group, "last"),
@@ -156,7 +156,7 @@ async def test_a_slow_verdict_holds_back_its_own_connection_only_and_in_order(
         assert await history(three, group) == ["old", "meanwhile"]
         receiver.released.set()
         failed = [isinstance(answer, Exception) for answer in await pipelined]
-        assert failed == [False, False, True, False, False, False, False]
+        assert failed == [False, False, False, True, False, False, False]
         assert await history(two, group) == ["", "meanwhile", "slow", "without three", "last"]
         assert await history(three, group) == ["", "meanwhile", "slow"]
 
