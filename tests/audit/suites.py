@@ -180,11 +180,11 @@ class AuditSuite(Suite):
         scene = await Scene.open(harness, mailbox_max_entries=5)
         im, chance = scene.im, random.Random(1)
         room = await im.create_group(1, range(6))
-        rounds = 0
+        rounds, wanted = 0, 150 if scene.stores.messages.backend.exclusive else 15
 
         async def chatter(user):
             nonlocal rounds
-            while True:
+            while rounds < wanted:
                 chat = direct(user, chance.randrange(50))
                 ack = await im.send(user, chat, "hello")
                 await im.edit(user, chat, ack.conversation_seq, "edited")
@@ -194,11 +194,9 @@ class AuditSuite(Suite):
                 await asyncio.sleep(0.001)
 
         tasks = [harness.spawn(chatter(user)) for user in range(3)]
-        audits = 0
-        while audits < 3 or rounds < 12:
+        while not all(task.done() for task in tasks):
             assert await scene.findings() == []
-            assert not any(task.done() for task in tasks)
-            audits += 1
+        await asyncio.gather(*tasks)
 
     async def test_no_verdict_is_given_without_a_part(self, harness):
         scene = await Scene.open(harness)

@@ -82,6 +82,18 @@ class TestInMemory(Suite):
         harness.clock.advance(timedelta(hours=1))
         assert await scene.findings() == []
 
+    async def test_an_earlier_entry_proves_a_hole_when_nothing_else_does(self, harness):
+        scene = await Scene.open(harness)
+        victim, peer = next(scene.users_in(0)), next(scene.users_in(1))
+        chat = direct(victim, peer)
+        for _ in range(2):
+            await scene.say(peer, chat)
+        await scene.hidden_from([victim], scene.im.send(peer, chat, "hi"))
+        await scene.trim(victim, 1)
+        await scene.trim(peer, 2)
+        await scene.forget_progress()
+        assert await scene.findings() == [("missing_entry", victim, chat, 3)]
+
     async def test_recent_progress_is_known_not_to_be_forgotten(self, harness):
         scene = await Scene.open(harness, mailbox_retention=timedelta(minutes=10))
         boxes = scene.stores.mailboxes
@@ -98,6 +110,24 @@ class TestInMemory(Suite):
         await scene.hidden_from([1, 2], scene.im.send(1, direct(1, 2), "it reached no shard"))
         report = await scene.audit()
         assert (report["defects"], report["presumed_trimmed"]) == ({"missing_entry": 2}, 1)
+
+    @pytest.mark.parametrize("is_read_already", [False, True])
+    async def test_what_is_committed_meanwhile_is_not_due(self, harness, is_read_already):
+        scene = await Scene.open(harness)
+        im, boxes = scene.im, scene.stores.mailboxes
+        room = await im.create_group(1, [1, 2])
+        seq = await scene.say(1, room)
+        last = harness.hold(
+            boxes, "range_scan", when=lambda q: q.user_id == 2, after=is_read_already
+        )
+        auditing = harness.spawn(scene.findings())
+        await last.reached()
+        await im.edit(1, room, seq, "edited")
+        await im.add_members(room, [3])
+        await scene.say(1, room)
+        await scene.say(1, direct(1, 2))
+        last.release()
+        assert await auditing == []
 
     async def test_a_slow_shard_excuses_no_other(self, harness):
         scene = await Scene.open(harness)
