@@ -6,6 +6,7 @@ import re
 import ssl
 import tomllib
 from collections.abc import Collection
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -28,6 +29,7 @@ class Credentials:
         chain, key = directory / f"{name}.pem", directory / f"{name}.key"
         try:
             leaf = x509.load_pem_x509_certificate(chain.read_bytes())
+            authorities = x509.load_pem_x509_certificates((directory / AUTHORITY).read_bytes())
             self.listening, self.dialing = (
                 _context(side, directory / AUTHORITY, chain, key)
                 for side in (ssl.PROTOCOL_TLS_SERVER, ssl.PROTOCOL_TLS_CLIENT)
@@ -39,15 +41,34 @@ class Credentials:
                 "`qim certs` makes a set"
             ) from None
         self.listening.num_tickets = 0  # so that every connection shows its certificate afresh
-        self.expires_at = leaf.not_valid_after_utc
+        self._chain = chain
+        last_authority = max(own.not_valid_after_utc for own in authorities)
+        self.expires_at = min(leaf.not_valid_after_utc, last_authority)
         if not leaf.not_valid_before_utc <= datetime.now(UTC) <= self.expires_at:
-            raise ConfigError(f"{chain} has expired, or is not valid yet; issue a new one")
+            raise ConfigError(
+                f"{chain} or {AUTHORITY} has expired, or is not valid yet; issue a new one"
+            )
         fingerprint = leaf.fingerprint(SHA256()).hex()
         if lacking := sorted(set(map(str, needed)) - self._rights.get(fingerprint, frozenset())):
             raise ConfigError(
                 f"{directory / ROLES} does not list {chain.name} for {', '.join(lacking)}; "
                 f"add its fingerprint, {fingerprint}, or choose another with --identity"
             )
+
+    def try_out(self) -> None:
+        """Shake hands with itself: a process that nobody can link to would still take leases."""
+        there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+        client = self.dialing.wrap_bio(back, there)
+        server = self.listening.wrap_bio(there, back, server_side=True)
+        try:
+            for end in client, server, client, server:
+                with suppress(ssl.SSLWantReadError):
+                    end.do_handshake()
+        except ssl.SSLError as error:
+            raise ConfigError(
+                f"{self._chain} must be signed by {AUTHORITY}, for both client and server use: "
+                f"{getattr(error, 'verify_message', error)}"
+            ) from None
 
     def rights(self, certificate: bytes) -> frozenset[str]:
         return self._rights.get(hashlib.sha256(certificate).hexdigest(), frozenset())

@@ -6,12 +6,13 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
+from time import monotonic
 
 from qim_servers.cluster.credentials import EVERY_ROLE, Credentials
 from qim_servers.cluster.inlet import Inlets
 from qim_servers.cluster.listing import Listing, attend
 from qim_servers.cluster.peers import Peers
-from qim_servers.net.ports import WILDCARDS, bind
+from qim_servers.net.ports import WILDCARDS, bind, is_host_name
 from qim_servers.settings import DEFAULT_RPC_PORT, LINKED_ROLES, LinkSettings, Role
 from qim_servers.tasks import Tasks
 from qim_store import ConfigError, QimError
@@ -21,6 +22,7 @@ from qim_store._model.urls import Address
 _LISTED_FOR_S = 5.0
 _ATTEND_EVERY_S = 0.5
 _MEET_GATEWAYS_S = 2.0
+_REMEMBER_S = 120.0
 
 
 class Member:
@@ -32,9 +34,13 @@ class Member:
         self.credentials: Credentials | None = None
         self.own: Listing | None = None
         self.others: dict[bytes, Listing] = {}
+        self._seen: dict[Address, tuple[bytes, Listing, float]] = {}
+        if settings.advertise is not None and not is_host_name(settings.advertise):
+            raise ConfigError("--rpc-advertise takes a name or an address, with no port")
         if settings.certs is not None:
             usual = self._roles[0] if len(roles) == 1 else EVERY_ROLE
             self.credentials = Credentials(settings.certs, settings.identity or usual, roles)
+            self.credentials.try_out()
         elif settings.identity is not None:
             raise ConfigError("--identity needs --certs")
         elif not all(
@@ -50,6 +56,12 @@ class Member:
         """Whether anyone could dial it: a gateway, or an administrator."""
         is_linked = host.is_shared and not LINKED_ROLES.isdisjoint(self._roles)
         return is_linked or self.credentials is not None
+
+    def lapsed(self) -> dict[bytes, Listing]:
+        """Lately listed, and now not: each has ended, stalled, or lost sight of the store."""
+        own = None if self.own is None else self.own.address
+        seen = (seen for address, seen in self._seen.items() if address != own)
+        return {name: listing for name, listing, _ in seen if name not in self.others}
 
     @asynccontextmanager
     async def joined(
@@ -67,6 +79,13 @@ class Member:
 
         async def look() -> None:
             self.others = await attend(host, own, _LISTED_FOR_S)
+            now_s = monotonic()
+            self._seen = {
+                k: seen for k, seen in self._seen.items() if now_s - seen[2] < _REMEMBER_S
+            }
+            self._seen |= {
+                other.address: (name, other, now_s) for name, other in self.others.items()
+            }
             if peers is not None:
                 peers.update(self.others)
 

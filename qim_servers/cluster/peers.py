@@ -19,6 +19,7 @@ from qim_servers.wire import payloads
 from qim_servers.writer.calls import Call, Reply
 from qim_store import QimError, Unavailable
 from qim_store._messenger.host import Host
+from qim_store._model.urls import Address
 
 logger = logging.getLogger("qim_servers")
 
@@ -123,6 +124,14 @@ class Peers:
     def writers(self) -> Collection[bytes]:
         links = self.links.items()
         return [n for n, link in links if Role.WRITER in link.listing.roles and link.caller.is_open]
+
+    def missing(self) -> list[Address]:
+        """Listed and tried, but not linked."""
+        return [
+            self._listed[name].address
+            for name, tried in self._tried.items()
+            if tried.is_set() and name in self._listed and name not in self.links
+        ]
 
     async def close(self) -> None:
         await self._tasks.finish(0)

@@ -3,7 +3,6 @@
 import asyncio
 import ssl
 import time
-from collections import Counter
 from collections.abc import Awaitable, Sequence
 from operator import attrgetter
 
@@ -36,7 +35,7 @@ _SWEPT_IN_A_TURN = 2_000
 _ACCEPT_BACKLOG = 4_096
 _SURPLUS_CONNECTIONS = 1_024  # let in only to be told, on their own transport, that it is full
 _GOODBYE_S = 2.5
-_CODE_NAMES = {number: name for name, number in pb.ErrorCode.items()}
+_CODE_NAMES = {number: name for name, number in pb.ErrorCode.items() if number}
 
 
 class Gateway:
@@ -51,7 +50,7 @@ class Gateway:
     ) -> None:
         self.settings = settings
         self.identity = host.identity
-        self.errors: Counter[str] = Counter()  # sent to clients, by code
+        self.errors = dict.fromkeys(_CODE_NAMES.values(), 0)  # sent to clients, by code
         self.slow_consumers = 0
         self._host = host
         self._has_own_writer = writer is not None

@@ -75,7 +75,7 @@ async def dial(
             channel.abort()
         if isinstance(error, ssl.SSLCertVerificationError):
             raise ConfigError(f"{endpoint} has a certificate that fails: {error}") from error
-        if isinstance(error, OSError):
+        if isinstance(error, OSError | UnicodeError):
             cause = str(error) or type(error).__name__
             raise Unavailable(f"{endpoint} can't be reached: {cause}") from error
         raise

@@ -2,15 +2,26 @@
 
 import asyncio
 import errno
+import ipaddress
 import logging
 import os
+import re
 import socket
+from functools import partial
 
 from qim_store import ConfigError
 
 logger = logging.getLogger("qim_servers")
 
 WILDCARDS = "0.0.0.0", "::"
+_match_name = re.compile(r"([\w-]{1,63}\.){0,30}[\w-]{1,63}\.?", re.ASCII).fullmatch
+
+
+def is_host_name(text: str) -> bool:
+    try:
+        return not ipaddress.ip_address(text).is_unspecified
+    except ValueError:
+        return _match_name(text) is not None
 
 
 async def bind(what: str, host: str, given: int | None, usual: int) -> socket.socket:
@@ -21,14 +32,15 @@ async def bind(what: str, host: str, given: int | None, usual: int) -> socket.so
         raise ConfigError(f"--{what}-host {host!r} is not an address of this machine") from None
     family, *_, (address, *_) = found[0]
     port = usual if given is None else given
+    create = partial(socket.create_server, family=family, dualstack_ipv6=address == "::")
     try:
-        return socket.create_server((address, port), family=family)
+        return create((address, port))
     except OSError as error:
         if given is not None or error.errno != errno.EADDRINUSE:
             raise ConfigError(
                 f"port {port} on {host} can't be used ({os.strerror(error.errno or 0)}); "
                 f"change --{what}-host or --{what}-port"
             ) from None
-    listener = socket.create_server((address, 0), family=family)
+    listener = create((address, 0))
     logger.warning("port %d is taken, so the %s port is %d", port, what, listener.getsockname()[1])
     return listener

@@ -31,8 +31,13 @@ class Console:
     async def ask_each(
         self, order: orders.Order, role: Role | None = None
     ) -> dict[str, tuple[Listing, Any]]:
-        """By identity, every listed process with its answer, or its QimError."""
-        listed = msgspec.convert(await self.ask(orders.Processes()), dict[str, Listing])
+        """By identity, every listed process with its answer, or its QimError.
+
+        One whose listing has lapsed may only be stalled, so it counts unless its port is closed.
+        """
+        found = await self.ask(orders.Processes())
+        current, lapsed = (msgspec.convert(own, dict[str, Listing]) for own in found)
+        listed = current | lapsed
         asked = next(iter(listed))  # which may be reachable only by the address that we were given
 
         async def ask(identity: str) -> tuple[Listing, Any]:
@@ -43,7 +48,8 @@ class Console:
                 return listed[identity], error
 
         chosen = [name for name, own in listed.items() if role is None or role in own.roles]
-        return dict(zip(chosen, await asyncio.gather(*map(ask, chosen)), strict=True))
+        answers = zip(chosen, await asyncio.gather(*map(ask, chosen)), strict=True)
+        return {name: own for name, own in answers if name in current or not _was_refused(own[1])}
 
     async def _ask(self, address: Address, order: orders.Order, patience_s: float) -> Any:
         caller, is_sent = Caller(lambda *_: None, rpc.LINK_FRAME_MAX_BYTES), False
@@ -65,7 +71,11 @@ class Console:
                 raise
             raise caller.cause or type(error)(
                 f"{error}. It must be the --rpc-port of a `qim serve` with these --certs."
-            ) from None
+            ) from error.__cause__
         finally:
             if caller.is_open:
                 caller.abort()
+
+
+def _was_refused(answer: object) -> bool:
+    return isinstance(answer, QimError) and isinstance(answer.__cause__, ConnectionRefusedError)

@@ -10,12 +10,13 @@ from qim_servers.cluster.member import Member
 from qim_servers.ops import orders
 from qim_servers.ops.vitals import Vitals
 from qim_servers.wire import qim_pb2 as pb
-from qim_store import InvalidArgument, group
+from qim_store import InvalidArgument, QimError, group
 from qim_store._audit import lookups
 from qim_store._messenger.host import Host
 from qim_store._model.constants import PAGE_MAX_ITEMS
 
-logger = logging.getLogger("qim_servers")
+logger = logging.getLogger("qim_servers.admin")
+logger.setLevel(logging.INFO)  # whatever --log-level says
 
 _ORDERS: msgspec.json.Decoder[orders.Order] = msgspec.json.Decoder(orders.Order)
 
@@ -31,18 +32,23 @@ class Desk:
             order = _ORDERS.decode(payload)
         except msgspec.DecodeError as error:
             raise InvalidArgument(f"this server does not know that order: {error}") from None
-        answer = await self._carry_out(order)
         if isinstance(order, orders.CreateGroup | orders.ChangeGroup | orders.Kick):
             fields = {k: len(v) if k == "users" else v for k, v in asdict(order).items()}
             logger.info("an administrator ordered %s", type(order).__name__, extra=fields)
-        return msgspec.json.encode(answer)
+        try:
+            return msgspec.json.encode(await self._carry_out(order))
+        except QimError as error:
+            self._vitals.met(error)
+            raise
 
     async def _carry_out(self, order: orders.Order) -> Any:
         host, tenant = self._host, self._host.messenger.tenant
         match order:
             case orders.Processes():
                 listed = {host.identity: self._member.own} | self._member.others
-                return {identity.hex(): listing for identity, listing in listed.items()}
+                return [
+                    {k.hex(): v for k, v in own.items()} for own in (listed, self._member.lapsed())
+                ]
             case orders.Health():
                 return await self._health()
             case orders.Progress():
@@ -79,6 +85,7 @@ class Desk:
             "invariants": self._vitals.invariants(),
             "stopped": self._host.stats().stopped,
             "unready": await self._vitals.unreadiness(),
+            "unlinked": list(map(str, gateway.peers.missing())) if gateway else [],
             "connections": gateway and gateway.census()["logged_in"],
         }
 

@@ -84,6 +84,7 @@ def _handle(handle: HandleStats) -> Iterator[Metric]:
 def _gateway(gateway: Gateway) -> Iterator[Metric]:
     yield _family("qim_connections", "Clients' sockets", "state", gateway.census())
     yield _single("qim_links", "Links to other processes", len(gateway.peers.links))
+    yield _single("qim_links_missing", "Listed processes with none", len(gateway.peers.missing()))
     yield _family("qim_request_errors_total", "Errors sent to clients", "code", gateway.errors)
     yield _single("qim_slow_consumers_total", "Clients cut off as slow", gateway.slow_consumers)
 

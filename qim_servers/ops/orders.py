@@ -10,7 +10,7 @@ class _Order(Struct, tag=True, frozen=True, forbid_unknown_fields=True):
 
 
 class Processes(_Order, frozen=True):
-    """The one that is asked, and every other that is listed."""
+    """Those that are listed, the one that is asked first; and those that lately were."""
 
 
 class Health(_Order, frozen=True):

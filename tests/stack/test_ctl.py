@@ -9,6 +9,7 @@ import pytest
 
 from qim_servers.cli import main
 from qim_servers.cli.ctl.verdict import ranges
+from qim_servers.ops import console
 from qim_servers.wire import qim_pb2 as pb
 from qim_store import PermissionDenied
 from tests.services.shared import redis_url
@@ -68,6 +69,22 @@ async def test_status_and_where_show_the_stage_that_is_missing(certs, ctl):
         await eventually(listed)
         mailbox.process.send_signal(signal.SIGKILL)
         assert "can't be reached" in await ctl(front, "status", status=1)
+
+
+async def test_a_stalled_gateway_is_not_passed_over_and_a_stopped_one_is(certs, ctl, monkeypatch):
+    monkeypatch.setattr(console, "_PEER_PATIENCE_S", 1.5)
+    shared = redis_url(f"qim_{secrets.token_hex(8)}"), "--shards", 1, "--certs", certs
+    with Serve(*shared, "--role=gateway") as stalled, Serve(*shared) as whole:
+        stalled.process.send_signal(signal.SIGSTOP)
+
+        async def lapsed():
+            return whole.figure("qim_links") == whole.figure("qim_links_missing") == 0
+
+        await asyncio.sleep(5)  # a listing's life
+        await eventually(lapsed)
+        assert "may still be" in await ctl(whole, "kick", 1, status=2)
+        stalled.kill()
+        assert "No such device" in await ctl(whole, "kick", 1)
 
 
 async def test_an_administrator_manages_a_group(stack, ctl, tenant):

@@ -160,6 +160,7 @@ async def test_a_gateway_sends_no_write_to_a_process_with_another_roles_certific
             with pytest.raises(Unavailable, match="no writer"):
                 await a.say("d_1_2", "secret")
         assert gateway.figure(REFUSED, reason="role") >= 1
+        assert gateway.figure("qim_links_missing") == 1
         assert gateway.get("/readyz") == (503, "no writer can be reached\n")
 
 
@@ -192,14 +193,15 @@ def test_roles_may_be_written_as_openssl_and_windows_write_them(certs, tmp_path)
         ("writer.pem", b"junk", "all PEM"),
         ("writer.key", issuing.development_set(1)["writer.key"], "all PEM"),
         ("ca.pem", b"", "all PEM"),
+        ("ca.pem", issuing.development_set(1)["ca.pem"], "must be signed by"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_file_is_named(certs, tmp_path, name, content, words):
     shutil.copytree(certs, tmp_path, dirs_exist_ok=True)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ConfigError, match=words):
-        Credentials(tmp_path, "writer", ["writer"])
+        Credentials(tmp_path, "writer", ["writer"]).try_out()
 
 
 def test_an_expired_certificate_is_refused_at_the_start(tmp_path, monkeypatch):

@@ -57,6 +57,7 @@ async def test_metrics_follow_the_traffic():
                 ("qim_connections", {"state": "logged_in"}, 1),
                 ("qim_connections", {"state": "anonymous"}, 1),
                 ("qim_request_errors_total", {"code": "PERMISSION_DENIED"}, 1),
+                ("qim_request_errors_total", {"code": "INTERNAL"}, 0),
             ]:
                 assert server.figure(name, **labels) == value, (name, labels)
         assert server.get("/")[0] == 404
@@ -104,6 +105,18 @@ async def test_an_outage_of_the_store_is_unready_but_healthy(tmp_path):
         finally:
             redis.process.send_signal(signal.SIGCONT)
         await answers(server, "/readyz", 200)
+
+
+async def test_a_damaged_shard_that_only_a_monitor_meets_is_unhealthy_but_ready(tmp_path):
+    flags = "--shards=2", "--role=gateway", "--role=writer"
+    with running(tmp_path, 1) as (redis,):
+        async with qim_store.open(url_of([redis]), shards=2) as im:
+            await im.send(1, AB, "m")
+            await im.settle()
+        with Serve(url_of([redis]), *flags) as server:
+            redis.command("HSET", redis.names("*/wm")[0], "wm_blob", "short")
+            assert server.get("/readyz")[0] == 200
+            assert "corrupt_entry" in await answers(server, "/healthz", 503)
 
 
 async def test_the_usual_port_gives_way_and_a_given_one_does_not():

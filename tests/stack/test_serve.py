@@ -66,6 +66,8 @@ def test_with_no_store_it_makes_one_and_says_where_to_connect(tmp_path):
         ("--metrics-port TAKEN", "--metrics-port"),
         ("--rpc-host 0.0.0.0", "--certs"),
         ("--rpc-advertise elsewhere", "--certs"),
+        ("--rpc-advertise a..b", "no port"),
+        ("--rpc-advertise localhost:7800", "no port"),
         ("--certs missing", "qim certs"),
         ("--identity writer", "--certs"),
     ],

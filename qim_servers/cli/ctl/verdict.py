@@ -48,5 +48,6 @@ def _health(identity: str, answer: Any) -> dict[str, Any]:
         return {"connections": None, "problems": ["it has ended, and another has its port"]}
     problems = [f"{name} is {count}" for name, count in answer["invariants"].items() if count]
     problems += [f"{job} has stopped: {cause}" for job, cause in answer["stopped"].items()]
+    problems += [f"it has no link to {address}" for address in answer["unlinked"]]
     problems += [f"not ready: {answer['unready']}"] if answer["unready"] else []
     return {"connections": answer["connections"], "problems": problems}
