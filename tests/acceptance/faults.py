@@ -43,10 +43,12 @@ async def strike(stack, probes, fault, roles, patience_s):
     if fault == "pause":
         await asyncio.sleep(struck + PAUSE_MIN_S - monotonic())
     released = monotonic()
-    rejoined_s = await timed(_bring_back(stack, probes, victims, fault), released, patience_s)
+    rejoined_s = None
+    if (ready_s := await timed(_bring_back(victims, fault), released, patience_s)) is not None:
+        rejoined_s = await timed(probe_everything(stack, probes), released, patience_s)
     for row, recovered_s, takeover_s in zip(rows, recoveries, takeovers, strict=True):
         row["recovered_s"], row["taken_over"] = recovered_s, takeover_s is not None
-        row["down_s"], row["rejoined_s"] = round(released - struck, 2), rejoined_s
+        row |= {"down_s": round(released - struck, 2), "ready_s": ready_s, "rejoined_s": rejoined_s}
     return rows
 
 
@@ -81,10 +83,9 @@ async def _takeover(stack, victim):
     await until(holds_all, 0.25)
 
 
-async def _bring_back(stack, probes, victims, fault):
+async def _bring_back(victims, fault):
     if fault == "kill":
         await together([victim.launch().ready() for victim in victims])
     else:
         for victim in victims:
             victim.process.send_signal(signal.SIGCONT)
-    await probe_everything(stack, probes)

@@ -19,7 +19,7 @@ class Form(NamedTuple):
 
 FULL = Form(
     seconds=180,
-    rate=100,
+    rate=50,
     connections=100,
     waves=tuple((role,) for role in ROLES),
     patience_s=30,

@@ -1,12 +1,12 @@
 """A run's evidence and verdict, for people."""
 
-_ROW = "{:<7}{:<12}{:>6}{:>12}{:>10}{:>11}"
+_ROW = "{:<7}{:<12}{:>6}{:>12}{:>10}{:>10}{:>11}"
 
 
 def as_text(evidence, verdict):
-    lines = [_ROW.format("Fault", "Process", "Jobs", "Recovered", "Down", "Rejoined")]
+    lines = [_ROW.format("Fault", "Process", "Jobs", "Recovered", "Down", "Ready", "Rejoined")]
     for row in evidence["faults"]:
-        spans = (_span(row[name]) for name in ("recovered_s", "down_s", "rejoined_s"))
+        spans = (_span(row[name]) for name in ("recovered_s", "down_s", "ready_s", "rejoined_s"))
         lines.append(_ROW.format(row["fault"], row["process"], len(row["held"]), *spans))
     lines.append("")
     for kind, result in evidence.get("load", {}).items():

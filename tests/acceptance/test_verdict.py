@@ -32,7 +32,7 @@ def sound_evidence():
         return dict.fromkeys(names.split(), 0) | counts | {"delivery_ms": {"p50": 9}}
 
     names = [f"{role}-{number}" for role in ROLES for number in (1, 2)]
-    spans = {"recovered_s": 5, "taken_over": True, "down_s": 8, "rejoined_s": 1}
+    spans = {"recovered_s": 5, "taken_over": True, "down_s": 8, "ready_s": 0, "rejoined_s": 1}
     audit = {"status": 0, "ok": True, "defects": [], "pending": 0}
     return {
         "faults": [
