@@ -37,8 +37,8 @@ def main():
     parser.add_argument("--rate", type=int, default=FULL.rate, help="messages a second")
     parser.add_argument("--json", type=Path, default=_RESULT, help="where to write the result")
     arguments = parser.parse_args()
-    if arguments.rate < 1:
-        parser.error("--rate must be 1 or more")
+    if arguments.rate < 10:
+        parser.error("--rate must be 10 or more")
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     arguments.json.unlink(missing_ok=True)  # an earlier pass must not stand for this run
     directory, passed = Path(tempfile.mkdtemp(prefix="qim-acceptance-")), False
