@@ -40,6 +40,7 @@ class Comparison:
         self._absences = Absences(audit, key)
         self._waiting: dict[bytes, set[int]] = defaultdict(set)  # by event, its streams
         self._revisions: dict[int, set[bytes]] = defaultdict(set)  # by message, those found
+        self._delivered: dict[bytes, Kind] = {}  # those of the message at hand that have entries
         self._changes: set[int] = set()  # of members: those found
         self._rosters = {head.membership_version} if head else set()  # and those referred to
 
@@ -82,6 +83,8 @@ class Comparison:
             self._found(DefectKind.ORPHAN_ENTRY, why, event, holders)
             return False
         self._note(event.kind, event.seq, event.event_id)
+        if record is not None and event.kind in (Kind.EDIT, Kind.RECALL):
+            self._delivered[event.event_id] = event.kind
         self._rosters.add(event.previous_membership_version)
         own = record if event.kind is MESSAGE else None
         if own is not None:
@@ -102,6 +105,11 @@ class Comparison:
         """After the last entry at the message's sequence."""
         self._rosters.add(record.membership_version)
         revisions = len(self._revisions.pop(record.seq, ()))
+        if self._delivered:
+            if why := rules.why_stale(record, self._delivered.values(), self._audit.now_ms()):
+                where = self._key, record.seq, record.message_id
+                self._audit.report.add(Defect(DefectKind.STALE_MESSAGE, why, None, None, *where))
+            self._delivered.clear()
         if record.seq > self._due.last_seq:
             return
         if not is_held:

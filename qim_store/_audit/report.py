@@ -17,6 +17,7 @@ class DefectKind(StrEnum):
     OUT_OF_ORDER = "out_of_order"
     STRAY_ENTRY = "stray_entry"
     ORPHAN_ENTRY = "orphan_entry"
+    STALE_MESSAGE = "stale_message"
     STUCK_COMMIT = "stuck_commit"
     STUCK_STAGE = "stuck_stage"
     DAMAGE = "damage"

@@ -1,6 +1,6 @@
 """What the audit takes for a defect. No I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from enum import Enum, auto
 
 from msgspec import Struct
@@ -15,7 +15,15 @@ from qim_store._model.constants import (
 )
 from qim_store._model.errors import CorruptEntry
 from qim_store._model.mailbox import MailboxEntry
-from qim_store._model.records import EVENTS, MEMBERSHIP, READ, CommitEvent, Head, MessageRecord
+from qim_store._model.records import (
+    EVENTS,
+    MEMBERSHIP,
+    READ,
+    CommitEvent,
+    Head,
+    Kind,
+    MessageRecord,
+)
 
 CLOCK_SKEW_MS = 60_000  # allowed between any two of the store's processes, and the audit
 
@@ -118,6 +126,17 @@ def why_orphaned(
     rosters = max(event.audience_version, event.previous_membership_version)
     if event.version > head.version or rosters > head.membership_version:
         return "its conversation has not reached it"
+    return None
+
+
+def why_stale(record: MessageRecord, revisions: Collection[Kind], now_ms: int) -> str | None:
+    """`revisions` has the kind of each edit or recall whose entry was read before `record`."""
+    if 0 < record.expires_ms <= now_ms + CLOCK_SKEW_MS:  # an archive's older copy may outlast it
+        return None
+    if len(revisions) > record.revision:  # each raised it by one
+        return f"it is at revision {record.revision}, but mailboxes show {len(revisions)} or later"
+    if Kind.RECALL in revisions and (record.body_size or record.body):
+        return "it has a body, but mailboxes show that it was recalled"
     return None
 
 

@@ -82,6 +82,28 @@ class TestInMemory(Suite):
         harness.clock.advance(timedelta(hours=1))
         assert await scene.findings() == []
 
+    @pytest.mark.parametrize(
+        ("bodies", "trimmed"),
+        [(["new"], 0), ([None], 0), (["new", "newer"], 0), (["new", None], 2)],
+        ids=["an edit", "a recall", "a second edit", "a recall after a trimmed edit"],
+    )
+    async def test_a_message_that_lost_its_last_revision_is_stale(self, harness, bodies, trimmed):
+        scene = await Scene.open(harness)
+        im, chat = scene.im, direct(1, 1)
+        await scene.say(1, chat, retention=timedelta(hours=1))
+        stored = scene.stores.messages._conversations[ids.conversation_key(0, chat)].messages
+        for body in bodies:
+            before = stored.copy()
+            await (im.recall(1, chat, 1) if body is None else im.edit(1, chat, 1, body))
+        await im.settle()
+        if trimmed:
+            await scene.trim(1, trimmed)
+        assert await scene.findings() == []
+        stored.update(before)
+        assert await scene.findings() == [("stale_message", None, chat, 1)]
+        harness.clock.advance(timedelta(hours=1))
+        assert await scene.findings() == []
+
     async def test_an_earlier_entry_proves_a_hole_when_nothing_else_does(self, harness):
         scene = await Scene.open(harness)
         victim, peer = next(scene.users_in(0)), next(scene.users_in(1))
