@@ -15,10 +15,13 @@ Cause = Literal["timeout", "connection", "status", "answer", "overload", "store"
 class HookFailed(Exception):
     """Its message is fit for a log: it quotes no URL, request or response."""
 
-    def __init__(self, cause: Cause, message: str, *, may_pass: bool = True) -> None:
+    def __init__(
+        self, cause: Cause, message: str, *, may_pass: bool = True, after_2xx: bool = False
+    ) -> None:
         super().__init__(message)
         self.cause = cause
         self.may_pass = may_pass  # whether trying again could help
+        self.after_2xx = after_2xx  # the receiver did answer, but what it said is not known
 
 
 class Complaints:

@@ -49,7 +49,7 @@ class Hooks:
         if to := self._receivers.get(Role.GATEWAY):
             self.moderator = Moderator(to, lookups, fails_open=self._fails_open)
         if to := self._receivers.get(Role.WRITER):
-            self.after_send = AfterSend(to)
+            self.after_send = AfterSend(to, lookups)
             closers.append(self.after_send.notices.close)
         if to := self._receivers.get(Role.MAILBOX):
             offline = OfflinePush(to, lookups, directory)

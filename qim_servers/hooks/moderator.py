@@ -1,6 +1,8 @@
 """Asks a receiver whether a message may be sent, and applies the policy if it doesn't say."""
 
 import asyncio
+import re
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakValueDictionary
 
@@ -16,12 +18,13 @@ from qim_store._messenger.lookups import Lookups
 from qim_store._model import checks, ids
 
 if TYPE_CHECKING:
-    from qim_servers.hooks.receiver import Receiver
+    from qim_servers.hooks.receiver import Body, Receiver
 
 MODERATED = frozenset({pb.SEND_MESSAGE, pb.EDIT_MESSAGE, pb.ROOM_SEND})
 IN_FLIGHT_MAX = 256
 USER_IN_FLIGHT_MAX = 8
 _REASON_MAX_CHARS = 500
+_BEGINS_AS_REFUSAL = re.compile(rb'\s*\{\s*"verdict"\s*:\s*"refuse"')
 
 
 class _Verdict(msgspec.Struct):
@@ -54,8 +57,10 @@ class Moderator:
                 verdict = await self._ask(_question(call))
         except HookFailed as failure:
             self._receiver.report(failure)
-            self._outcomes["failed_open" if self._fails_open else "failed_closed"].inc()
-            if self._fails_open:
+            # A 2xx may be a refusal that quotes the user, who could then make it unreadable.
+            is_let_through = self._fails_open and not failure.after_2xx
+            self._outcomes["failed_open" if is_let_through else "failed_closed"].inc()
+            if is_let_through:
                 return None
             return Unavailable("moderation gave no verdict, so this was not sent; try again")
         self._outcomes["allowed" if verdict.verdict == "allow" else "refused"].inc()
@@ -84,11 +89,20 @@ class Moderator:
             answer = await self._receiver.post(signing.new_id(), question)
         finally:
             self._in_flight -= 1
-        try:
-            return msgspec.json.decode(answer, type=_Verdict)
-        except (ValueError, RecursionError):
-            why = 'its answer was not {"verdict": "allow"} or {"verdict": "refuse"}'
-            raise HookFailed("answer", why) from None
+        return _verdict_in(answer)
+
+
+def _verdict_in(answer: "Body") -> _Verdict:
+    verdict = None
+    if answer.is_whole:
+        with suppress(ValueError, RecursionError):
+            verdict = msgspec.json.decode(answer.kept, type=_Verdict)
+    if _BEGINS_AS_REFUSAL.match(answer.kept):  # final, whatever the user's words did to the rest
+        return _Verdict("refuse", verdict and verdict.reason)
+    if verdict is None:
+        why = 'its answer was too long, or not {"verdict": "allow"} or {"verdict": "refuse"}'
+        raise HookFailed("answer", why, after_2xx=True)
+    return verdict
 
 
 def _question(call: Call) -> bytes:

@@ -8,6 +8,7 @@ import asyncio
 import base64
 import ssl
 import time
+from typing import NamedTuple
 
 import httpx
 
@@ -20,6 +21,11 @@ _RESPONSE_MAX_BYTES = 16 * KIB
 _PASSING_STATUSES = {408, 429, *range(500, 600)}
 # Shorter than servers keep an idle connection, so that a post doesn't race with its closing.
 _ONE_CONNECTION = httpx.Limits(max_connections=1, keepalive_expiry=1.5)
+
+
+class Body(NamedTuple):
+    kept: bytes
+    is_whole: bool
 
 
 class Receiver:
@@ -57,22 +63,25 @@ class Receiver:
         """httpx imports much of itself on first use, which would eat the first deadline."""
         await self._new_transport().aclose()
 
-    async def post(self, post_id: str, body: bytes) -> bytes:
-        """The body of a 2xx response, or nothing if it is too long. Raises HookFailed."""
+    async def post(self, post_id: str, body: bytes) -> Body:
+        """The body of a 2xx response. Raises HookFailed."""
         signed = signing.headers(self._key, post_id, int(time.time()), body)
         request = httpx.Request("POST", self._url, headers=self._headers | signed, content=body)
         transport = self._idle.pop() if self._idle else self._new_transport()
-        began_s = time.monotonic()
+        began_s, is_2xx = time.monotonic(), False
         try:
             async with asyncio.timeout(self._timeout_s):  # httpx's own start again at each byte
-                answer = await _exchange(transport, request)
+                response = await transport.handle_async_request(request)
+                is_2xx = response.is_success
+                answer = await _read(response)
         except BaseException as error:
             await transport.aclose()
             if isinstance(error, TimeoutError):
-                raise HookFailed("timeout", f"no answer within {self._timeout_s:g} s") from None
+                why = f"no whole answer within {self._timeout_s:g} s"
+                raise HookFailed("timeout", why, after_2xx=is_2xx) from None
             if isinstance(error, httpx.HTTPError | OSError):  # whose text may quote the response
                 why = f"the connection failed ({type(error).__name__})"
-                raise HookFailed("connection", why) from None
+                raise HookFailed("connection", why, after_2xx=is_2xx) from None
             raise
         finally:
             self._seconds.observe(time.monotonic() - began_s)
@@ -91,8 +100,7 @@ class Receiver:
         return httpx.AsyncHTTPTransport(verify=self._tls, limits=_ONE_CONNECTION)
 
 
-async def _exchange(transport: httpx.AsyncHTTPTransport, request: httpx.Request) -> bytes:
-    response = await transport.handle_async_request(request)
+async def _read(response: httpx.Response) -> Body:
     try:
         if not response.is_success:
             status = response.status_code
@@ -101,7 +109,7 @@ async def _exchange(transport: httpx.AsyncHTTPTransport, request: httpx.Request)
         async for chunk in response.aiter_raw():  # raw, so that nothing is decompressed
             answer += chunk
             if len(answer) > _RESPONSE_MAX_BYTES:
-                return b""
-        return answer
+                return Body(answer[:_RESPONSE_MAX_BYTES], is_whole=False)
+        return Body(answer, is_whole=True)
     finally:
         await response.aclose()

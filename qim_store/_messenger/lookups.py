@@ -2,10 +2,14 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from qim_store._messenger.messenger import Messenger
 from qim_store._model import ids, users, visibility
 from qim_store._model.commands import Send
 from qim_store._model.records import CommitEvent, MessageRecord, State
+
+_SHOWN = State.NORMAL, State.EDITED
 
 
 class Lookups:
@@ -39,10 +43,37 @@ class Lookups:
                 continue
             if record.state is State.EDITED and ids.is_group(record.conversation):
                 readers = await self._who_sees_edits(record.conversation, readers)
-            if record.state is not State.RECALLED:
+            if record.state in _SHOWN:
                 shown.append((record, readers))
         now_ms = self._core.now_ms()
         return [pair for pair in shown if not visibility.has_expired(pair[0].expires_ms, now_ms)]
+
+    async def as_they_are(
+        self, places: Mapping[bytes, tuple[bytes, int]], bodies_max_bytes: int
+    ) -> list[MessageRecord]:
+        """Messages, by id and (conversation, seq), in order. Recalled and expired are left out.
+
+        A body that does not fit beside the earlier ones is None.
+        """
+        store = self._core.stores.messages
+        found = dict(zip(places, await store.get(list(places.values())), strict=True))
+        large, room = [], bodies_max_bytes
+        for message_id, record in found.items():
+            if record is not None and record.body is None and record.body_size <= room:
+                large.append(message_id)
+                room -= record.body_size
+        if large:
+            whole = await store.get([places[one] for one in large], bodies=True)
+            found.update(zip(large, whole, strict=True))
+        shown, room, now_ms = [], bodies_max_bytes, self._core.now_ms()
+        for message_id, record in found.items():
+            if record is None or record.message_id != message_id or record.state not in _SHOWN:
+                continue
+            if not visibility.has_expired(record.expires_ms, now_ms):
+                fits = record.body is not None and record.body_size <= room
+                room -= record.body_size if fits else 0
+                shown.append(record if fits else replace(record, body=None))
+        return shown
 
     async def _who_sees_edits(self, group: bytes, readers: bytes) -> bytes:
         (head,) = await self._core.stores.messages.heads([group])

@@ -124,8 +124,14 @@ async def test_a_verdict_decides_sends_edits_and_room_messages(server, receiver,
     assert {document["version"] for *_, document in receiver.posts} == {1}
 
 
-async def test_a_refusal_stands_whatever_its_reason(server, receiver, tenant):
-    receiver.rules["moderation"] = lambda post: post.reply(b'{"verdict":"refuse","reason":[7]}')
+@pytest.mark.parametrize(
+    "reason",
+    [b"[7]", b'"%s"' % (b"x" * 20_000), rb'"\ud83d"', b'"\xff"', b'"", "verdict": "allow"'],
+    ids=["not text", "too long", "a lone surrogate", "not UTF-8", "quoted without escapes"],
+)
+async def test_a_refusal_stands_whatever_its_reason(server, receiver, tenant, reason):
+    answer = b'{"verdict": "refuse", "reason": %s}' % reason
+    receiver.rules["moderation"] = lambda post: post.reply(answer)
     async with logged_in(server.url, 1, tenant) as one:
         with pytest.raises(PermissionDenied):
             await one.say(AB, "hello")
@@ -207,14 +213,18 @@ def redirect(post):
 
 FAULTS = {
     "slow": lambda post: post.hold(),
-    "dripping": lambda post: post.drip(),
     "hanging up": hang_up,
     "not HTTP": lambda post: post.wfile.write(b"private words\r\n\r\n"),
     "an error": lambda post: post.reply(REFUSE, 500),
     "a redirect": redirect,
+}
+UNREADABLE = {
+    "dripping": lambda post: post.drip(),
+    "cut short": lambda post: post.reply(b"{", connection="close", **{"content-length": 99}),
+    "empty": lambda post: post.reply(b""),
     "not JSON": lambda post: post.reply(b"private words \xff"),
     "no verdict": lambda post: post.reply(b'{"verdict": "perhaps"}'),
-    "too long": lambda post: post.reply(REFUSE + b" " * 20_000),
+    "too long": lambda post: post.reply(ALLOW + b" " * 20_000),
 }
 
 
@@ -235,6 +245,8 @@ async def test_without_a_verdict_the_policy_decides(policy):
 
                 while await outcome("private") == "unavailable":  # a busy machine can be slow too
                     assert len(receiver.posts) < 20
+                for name, receiver.rules["moderation"] in UNREADABLE.items():
+                    assert await outcome(name) == "unavailable", name
                 outcomes = {}
                 for name, receiver.rules["moderation"] in FAULTS.items():
                     outcomes[name] = await outcome(name)
@@ -247,7 +259,7 @@ async def test_without_a_verdict_the_policy_decides(policy):
             failed = f'qim_webhook_moderation_total{{outcome="failed_{policy or "closed"}"}}'
             assert metric(server, failed) > len(outcomes)
             log = server.log()
-        assert 1 <= log.count("the moderation webhook at 127.0.0.1 failed") < len(FAULTS) / 2
+        assert 1 <= log.count("the moderation webhook at 127.0.0.1 failed") < len(FAULTS)
         assert not any(word in log for word in ("private", "hidden", "pass", SECRET))
         assert not proxy.posts
         _, path, headers, _ = receiver.posts[0]
@@ -281,6 +293,31 @@ async def test_new_messages_are_reported_in_batches_and_retried(server, receiver
     assert [message["text"] for message in told] == ["first", "first", "0", "1", "2"]
     *_, tried, retried, rest = [name for name, path, *_ in receiver.posts if path == "/sent"]
     assert failed[0] == tried == retried != rest
+
+
+async def test_messages_are_reported_as_they_are_now(server, receiver, tenant):
+    def fail_once(post):
+        is_first = post.type == SENT and not post.server.released.is_set()
+        hold_then(503)(post) if is_first else post.reply()
+
+    await until(lambda: not metric(server, 'qim_webhook_pending{hook="after_send"}'))
+    receiver.rules["messages"] = fail_once
+    large = "x" * 1_000_000
+    async with logged_in(server.url, 1, tenant) as one:
+        retried = await one.say(AB, "recalled before its retry")
+        await receiver.wait_for(SENT, tenant, 1)
+        await one.say(AB, "expired", retention_ms=1)
+        await one.ask(edit(await one.say(AB, "recalled in the queue"), None))
+        await one.ask(edit(await one.say(AB, b"before", "k"), "after"))
+        await one.ask(edit(retried, None))
+        for _ in range(5):
+            await one.ask(edit(await one.say(AB, "small"), large))
+    receiver.released.set()
+    _, edited, *grown = await receiver.wait_for(SENT, tenant, 7)
+    assert (edited.get("text"), edited["client_message_id"]) == ("after", "k")
+    assert (edited["revision"], "binary" in edited) == (1, False)
+    assert [message.get("text") == large for message in grown] == [True] * 4 + [False]
+    assert ("text" in grown[-1], grown[-1]["body_size"]) == (False, len(large))
 
 
 async def test_what_is_not_reported_is_counted(server, receiver, tenant):
