@@ -17,6 +17,7 @@ LIBRARY = """
     MailboxStore MemberPage Message MessageId MessageState MessageStore Messenger NotFound
     OutcomeUnknown Outgoing Overloaded PayloadTooLarge PermissionDenied PushBatch QimError
     ReadinessFailed SendAck ShardReadiness ShardTakeover Stats StoreClosed StoreLocked SyncPage
+    Erasure InboxState RetentionClass RetentionPolicy
     Unavailable Unread direct group open open_blocking open_mailbox_store open_message_store
 """
 CONTRACTS = """
@@ -30,6 +31,8 @@ CONTRACTS = """
 MESSENGER = """
     add_members backup close conversations create_group edit history listen mark_read members
     recall remove_members send send_many settle stats sync tenant unread
+    delete_message erase_user get_messages hold purge read_positions release_hold retention_policy
+    set_retention_policy unread_total update_inbox
 """
 
 

@@ -7,7 +7,7 @@ from uuid import UUID, uuid4
 
 from qim_servers.wire import payloads
 from qim_servers.wire import qim_pb2 as pb
-from qim_store import InvalidArgument, Outgoing
+from qim_store import InvalidArgument, Outgoing, RetentionClass
 from qim_store._model import checks, commands, ids, visibility
 from qim_store._model.constants import GROUP_MAX_MEMBERS
 
@@ -47,6 +47,8 @@ def send(user: int, to: str, body: str | bytes, options: SendOptions) -> pb.Send
     given = options.get("client_message_id")
     chosen = uuid4().hex if given is None else key(given)
     checked = commands.prepare_send(0, Outgoing(user, to, body, **options), chosen)
+    if isinstance(checked.retention, RetentionClass):
+        raise checks.wrong_type("a client's retention", "a datetime.timedelta", checked.retention)
     request = pb.SendMessage(
         conversation_id=conversation(user, to),
         client_message_id=chosen,
@@ -55,7 +57,7 @@ def send(user: int, to: str, body: str | bytes, options: SendOptions) -> pb.Send
         reply_to=checked.reply_to,
         metadata=(checked.metadata or b"").decode(),
         silent=not checked.counts_as_unread,
-        retention_ms=checked.retention_ms,
+        retention_ms=checked.retention,
     )
     payloads.pack_body(request, body)
     return request

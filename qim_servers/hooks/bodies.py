@@ -46,7 +46,7 @@ def message(source: Send | MessageRecord, body: bytes | None) -> Fields:
 def sent(send: Send) -> Fields:
     return message(send, send.body) | {
         "client_message_id": send.client_message_id,
-        "retention_ms": send.retention_ms or None,
+        "retention_ms": send.retention,
     }
 
 

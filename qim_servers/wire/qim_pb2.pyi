@@ -204,10 +204,12 @@ class Message(_message.Message):
         EDITED: _ClassVar[Message.State]
         RECALLED: _ClassVar[Message.State]
         EXPIRED: _ClassVar[Message.State]
+        DELETED: _ClassVar[Message.State]
     NORMAL: Message.State
     EDITED: Message.State
     RECALLED: Message.State
     EXPIRED: Message.State
+    DELETED: Message.State
     MESSAGE_ID_FIELD_NUMBER: _ClassVar[int]
     CONVERSATION_ID_FIELD_NUMBER: _ClassVar[int]
     CONVERSATION_SEQ_FIELD_NUMBER: _ClassVar[int]
@@ -316,12 +318,14 @@ class Event(_message.Message):
         RECALL: _ClassVar[Event.Kind]
         MEMBERSHIP: _ClassVar[Event.Kind]
         READ: _ClassVar[Event.Kind]
+        INBOX: _ClassVar[Event.Kind]
     NO_KIND: Event.Kind
     MESSAGE: Event.Kind
     EDIT: Event.Kind
     RECALL: Event.Kind
     MEMBERSHIP: Event.Kind
     READ: Event.Kind
+    INBOX: Event.Kind
     ID_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     CONVERSATION_ID_FIELD_NUMBER: _ClassVar[int]

@@ -123,6 +123,7 @@ def _evaluated_messages(value: Any) -> Any:
 _LAZY = {
     "members": _evaluated,
     "users": _evaluated,
+    "seqs": _evaluated,
     "mentions": _evaluated,
     "messages": _evaluated_messages,
 }
@@ -170,6 +171,17 @@ class BlockingMessenger:
     add_members = _blocking(Messenger.add_members)
     remove_members = _blocking(Messenger.remove_members)
     members = _blocking(Messenger.members)
+    get_messages = _blocking(Messenger.get_messages)
+    unread_total = _blocking(Messenger.unread_total)
+    read_positions = _blocking(Messenger.read_positions)
+    update_inbox = _blocking(Messenger.update_inbox)
+    retention_policy = _blocking(Messenger.retention_policy)
+    set_retention_policy = _blocking(Messenger.set_retention_policy)
+    hold = _blocking(Messenger.hold)
+    release_hold = _blocking(Messenger.release_hold)
+    delete_message = _blocking(Messenger.delete_message)
+    erase_user = _blocking(Messenger.erase_user)
+    purge = _blocking(Messenger.purge)
     stats = _blocking(Messenger.stats)
     backup = _blocking(Messenger.backup)
 

@@ -2,27 +2,46 @@
 
 import asyncio
 import heapq
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 
 from qim_store._messenger import messages
 from qim_store._messenger.core import Core
-from qim_store._model import cursors, ids, views, visibility
-from qim_store._model.constants import ID_LIMIT, LOG_OFFSET_MAX
+from qim_store._messenger.inbox import marks_of
+from qim_store._model import cursors, ids, inbox, views, visibility
+from qim_store._model.constants import ID_LIMIT, LOG_OFFSET_MAX, UNREAD_TOTAL_PRECISE_LIMIT
 from qim_store._model.errors import CorruptEntry
-from qim_store._model.records import MessageRecord
-from qim_store._model.results import ConversationItem, ConversationKind, ConversationPage
+from qim_store._model.inbox import NO_MARKS
+from qim_store._model.records import ChatMarks, MessageRecord
+from qim_store._model.results import (
+    ConversationItem,
+    ConversationKind,
+    ConversationPage,
+    InboxState,
+    Unread,
+)
 from qim_store._model.visibility import Access
+from qim_store._pipeline.sharing import for_each
 from qim_store.contracts import Head, MailboxRangeQuery, Transition, unbroken
 
 _STEP = 2_048
-_ACTIVITY_BYTES = 16
-_PLACE_BYTES = _ACTIVITY_BYTES + 24
+_COUNTED_AT_ONCE = 32
+_KEY_BYTES = 24
+_PLACE_BYTES = 1 + 16 + _KEY_BYTES
+_PINNED, _UNPINNED = b"\1", b"\0"
 
-# An entry sorts by its place: the conversation's activity, then its key.
+# An entry sorts by its place: whether it is pinned, its activity, then its key.
 _Entry = tuple[bytes, Head, tuple[Transition, ...]]
 
 
 async def conversations(
-    core: Core, tenant: int, user: int, device: str, limit: int, page_token: str | None
+    core: Core,
+    tenant: int,
+    user: int,
+    device: str,
+    limit: int,
+    page_token: str | None,
+    include_hidden: bool,
 ) -> ConversationPage:
     scope = cursors.conversations_scope(tenant, user, device.encode())
     if page_token is None:
@@ -31,16 +50,57 @@ async def conversations(
     else:
         content = core.signer.unseal("page_token", scope, page_token)
         below, cursor = content[:_PLACE_BYTES], content[_PLACE_BYTES:].decode()
-    newest = await _newest(core, tenant, user, below, limit + 1)
+    marks = await marks_of(core, tenant, user)
+    newest = await _newest(core, tenant, user, below, limit + 1, marks, include_hidden)
     accesses = [
-        visibility.access(user, place[_ACTIVITY_BYTES:], head, transitions)
+        visibility.access(user, place[-_KEY_BYTES:], head, transitions)
         for place, head, transitions in newest[:limit]
     ]
-    items = await _items(core, user, accesses)
+    items = await _items(core, user, accesses, marks)
     token = None
     if len(items) < len(newest):
         token = core.signer.seal(scope, newest[len(items) - 1][0] + cursor.encode())
     return ConversationPage(items, token, cursor)
+
+
+async def keys_of(
+    core: Core, tenant: int, user: int, step: int
+) -> AsyncGenerator[Sequence[bytes], None]:
+    """The user's set, in steps."""
+    after = None
+    while keys := await core.stores.sessions.conversations(tenant, user, after, step):
+        yield keys
+        if len(keys) < step:
+            return
+        after = keys[-1]
+        await asyncio.sleep(0)
+
+
+async def unread_total(core: Core, tenant: int, user: int) -> Unread:
+    store, now_ms = core.stores.messages, core.now_ms()
+    shard = core.stores.mailboxes.shard_of(tenant, user)
+    core.pipeline.check_stages("fanout", f"sessions/{shard}")
+    marks, total = await marks_of(core, tenant, user), Unread(0, True, 0)
+
+    async def count(pair: tuple[Access, int]) -> tuple[InboxState, Unread]:
+        own = inbox.state(marks.get(pair[0].conversation, NO_MARKS), pair[0])
+        return own, await messages.unread(store, user, *pair, now_ms)
+
+    async with aclosing(keys_of(core, tenant, user, _STEP)) as steps:
+        async for keys in steps:
+            accesses = await messages.accesses_of(store, user, keys)
+            read_seqs = await core.stores.sessions.read_positions([(key, user) for key in keys])
+            pairs = [
+                (access, read_seq)
+                for access, read_seq in zip(accesses, read_seqs, strict=True)
+                if inbox.may_count(marks.get(access.conversation, NO_MARKS), access, read_seq)
+            ]
+            for start in range(0, len(pairs), _COUNTED_AT_ONCE):
+                for counted in await for_each(count, pairs[start : start + _COUNTED_AT_ONCE]):
+                    total = inbox.added(total, *counted)
+                if total.count > UNREAD_TOTAL_PRECISE_LIMIT:
+                    return Unread(UNREAD_TOTAL_PRECISE_LIMIT, False, total.mentions)
+    return total
 
 
 async def _starting_cursor(core: Core, tenant: int, user: int, device: str) -> str:
@@ -57,13 +117,17 @@ async def _starting_cursor(core: Core, tenant: int, user: int, device: str) -> s
 
 
 async def _newest(
-    core: Core, tenant: int, user: int, below: bytes | None, count: int
+    core: Core,
+    tenant: int,
+    user: int,
+    below: bytes | None,
+    count: int,
+    marks: dict[bytes, ChatMarks],
+    include_hidden: bool,
 ) -> list[_Entry]:
     store = core.stores.messages
     best: list[_Entry] = []
-    after = None
-    while True:
-        keys = await core.stores.sessions.conversations(tenant, user, after, _STEP)
+    async for keys in keys_of(core, tenant, user, _STEP):
         heads = await store.heads(keys)
         groups = [(key, user) for key in keys if ids.is_group(key)]
         memberships = iter(await store.transitions(groups))
@@ -75,17 +139,21 @@ async def _newest(
             if head.membership_version:
                 transitions = tuple(next(memberships))
                 activity = visibility.access(user, key, head, transitions).activity
-            place = activity + key
+            place = _UNPINNED + activity + key
+            if key in marks:
+                own = inbox.state(marks[key], visibility.access(user, key, head, transitions))
+                if own.hidden and not include_hidden:
+                    continue
+                place = _PINNED + place[1:] if own.pinned else place
             if below is None or place < below:
                 best.append((place, head, transitions))
         best = heapq.nlargest(count, best)
-        if len(keys) < _STEP:
-            return best
-        after = keys[-1]
-        await asyncio.sleep(0)
+    return best
 
 
-async def _items(core: Core, user: int, accesses: list[Access]) -> list[ConversationItem]:
+async def _items(
+    core: Core, user: int, accesses: list[Access], marks: dict[bytes, ChatMarks]
+) -> list[ConversationItem]:
     store, now_ms = core.stores.messages, core.now_ms()
     read_seqs = await core.stores.sessions.read_positions(
         [(a.conversation, user) for a in accesses]
@@ -105,6 +173,10 @@ async def _items(core: Core, user: int, accesses: list[Access]) -> list[Conversa
                 last_message=None if preview is None else views.message(preview, user, name),
                 unread=await messages.unread(store, user, access, read_seq, now_ms),
                 read_seq=read_seq,
+                inbox=inbox.state(marks.get(key, NO_MARKS), access),
+                delivered_conversation_seq=access.newest_seq()
+                if access.head.mention_only
+                else None,
             )
         )
         if len(items) % 16 == 0:

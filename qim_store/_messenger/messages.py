@@ -10,8 +10,9 @@ from qim_store._model.constants import (
     UNREAD_PRECISE_LIMIT,
     UNREAD_SCAN_BUDGET,
 )
+from qim_store._model.errors import PayloadTooLarge
 from qim_store._model.records import MessageRecord, State
-from qim_store._model.results import HistoryPage, Unread
+from qim_store._model.results import HistoryPage, Message, Unread
 from qim_store._model.visibility import Access, Span
 from qim_store.contracts import MessageStore
 
@@ -70,11 +71,32 @@ class Walk:
 
 
 async def access_of(store: MessageStore, user: int, conversation: bytes) -> Access:
-    # The head is read first, and bounds every scan: no message beyond the transitions is seen.
-    (head,) = await store.heads([conversation])
-    is_group = ids.is_group(conversation)
-    transitions = (await store.transitions([(conversation, user)]))[0] if is_group else ()
-    return visibility.access(user, conversation, head, transitions)
+    return (await accesses_of(store, user, [conversation]))[0]
+
+
+async def accesses_of(store: MessageStore, user: int, keys: Sequence[bytes]) -> list[Access]:
+    # Heads are read first, and bound every scan: no message beyond the transitions is seen.
+    heads = await store.heads(keys)
+    groups = [(key, user) for key in keys if ids.is_group(key)]
+    memberships = iter(await store.transitions(groups) if groups else ())
+    return [
+        visibility.access(user, key, head, next(memberships) if ids.is_group(key) else ())
+        for key, head in zip(keys, heads, strict=True)
+    ]
+
+
+async def by_seq(core: Core, user: int, key: bytes, seqs: Sequence[int]) -> list[Message | None]:
+    store, now_ms, name = core.stores.messages, core.now_ms(), ids.conversation_id(key)
+    access = await access_of(store, user, key)
+    refs = [(key, seq) for seq in set(seqs) if seq <= access.newest_seq() and access.sees(seq)]
+    stored = await store.get(refs)
+    live = [r for r in stored if r and not visibility.has_expired(r.expires_ms, now_ms)]
+    whole = await with_bodies(core, live)
+    if len(whole) < len(live):
+        limit = f"{core.page_max_body_bytes:,} bytes"
+        raise PayloadTooLarge(f"these messages come to more than {limit}; ask for fewer at a time")
+    found = {record.seq: views.message(record, user, name) for record in whole if record}
+    return [found.get(seq) for seq in seqs]
 
 
 async def with_bodies(
@@ -112,12 +134,7 @@ async def without_hidden_edits(
     groups = list({r.conversation for r in edited if ids.is_group(r.conversation)})
     if not groups:
         return records
-    heads = await store.heads(groups)
-    memberships = await store.transitions([(group, user) for group in groups])
-    accesses = {
-        group: visibility.access(user, group, head, transitions)
-        for group, head, transitions in zip(groups, heads, memberships, strict=True)
-    }
+    accesses = dict(zip(groups, await accesses_of(store, user, groups), strict=True))
 
     def shown(record: MessageRecord | None) -> MessageRecord | None:
         if record is None or record.state is not State.EDITED:

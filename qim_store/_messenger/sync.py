@@ -5,11 +5,12 @@ import time
 from contextlib import suppress
 
 from qim_store._messenger.core import Core
+from qim_store._messenger.inbox import with_states
 from qim_store._messenger.messages import with_bodies, without_hidden_edits
 from qim_store._model import views
 from qim_store._model.errors import LaneNotReady
 from qim_store._model.records import EVENTS
-from qim_store._model.results import SyncPage
+from qim_store._model.results import EventKind, SyncPage
 from qim_store._pipeline.materializer import MailboxPullRequest
 from qim_store._pipeline.signals import wait_for_event
 from qim_store.contracts import MailboxPage, unbroken
@@ -43,6 +44,8 @@ async def _sync(core: Core, request: MailboxPullRequest, wait_s: float) -> SyncP
         views.event(entry, record, user, now_ms)
         for entry, record in zip(entries, records, strict=False)
     ]
+    if len(refs) < len(entries) and any(event.kind is EventKind.INBOX for event in events):
+        events = await with_states(core, tenant, user, events)
     position, has_more = page.covered_through_seq, page.has_more
     if len(events) < len(entries):
         position, has_more = page.entries[len(events) - 1].mailbox_seq, True

@@ -1,7 +1,7 @@
 """Requests to change a conversation, checked and in their stored form."""
 
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 from uuid import UUID
@@ -13,7 +13,7 @@ from qim_store._model import checks, ids
 from qim_store._model.constants import BODY_MAX_BYTES, ID_LIMIT, MENTIONS_MAX, NAME_MAX_BYTES
 from qim_store._model.errors import OutcomeUnknown
 from qim_store._model.records import KeyType
-from qim_store._model.results import ClientMessageId
+from qim_store._model.results import ClientMessageId, RetentionClass
 from qim_store._model.users import USER_BYTES
 
 _KEY_SCOPE = struct.Struct(">QQ")
@@ -36,7 +36,7 @@ class Outgoing(_Addressed, frozen=True, kw_only=True):
     reply_to: int | None = None
     metadata: Mapping[str, Any] | None = None
     counts_as_unread: bool = True
-    retention: timedelta | None = None
+    retention: timedelta | RetentionClass | None = None
 
 
 class Send(Struct, gc=False):
@@ -54,7 +54,7 @@ class Send(Struct, gc=False):
     reply_to: int | None
     metadata: bytes | None
     counts_as_unread: bool
-    retention_ms: int
+    retention: int | RetentionClass | None  # milliseconds, or a class; None is the default one
     size: int  # of the parts that can be large
 
 
@@ -75,6 +75,7 @@ class CreateGroup(Struct):
     users: bytes
     shared_history: bool
     actor: int | None = None
+    mention_only: bool = False
 
 
 class ChangeMembers(Struct):
@@ -85,7 +86,24 @@ class ChangeMembers(Struct):
     not_after_ms: int = 0
 
 
-Command = Send | Revise | CreateGroup | ChangeMembers
+class Delete(Struct):
+    """A moderator's, or with `erasing`, a part of a user's erasure."""
+
+    conversation: bytes
+    seqs: Sequence[int]
+    erasing: bool = False
+
+
+class Hold(Struct):
+    """Bring these messages in line with the holds, after any change to the conversation's own."""
+
+    conversation: bytes
+    seqs: Sequence[int] = ()
+    held: bool | None = None
+    releasing: bool = False  # the holds that messages have by their own class
+
+
+Command = Send | Revise | CreateGroup | ChangeMembers | Delete | Hold
 
 
 def in_doubt(command: Command, cause: Exception) -> OutcomeUnknown:
@@ -137,7 +155,7 @@ def prepare_send(tenant: int, message: Outgoing, client_message_id: object) -> S
         None if reply_to is None else checks.sequence("reply_to (a conversation_seq)", reply_to),
         stored_metadata,
         counts is True or checks.flag("counts_as_unread", counts),
-        0 if retention is None else checks.duration_ms("retention", retention),
+        None if retention is None else _retention(retention),
         len(body) + len(stored_metadata or b"") + USER_BYTES * len(mentions),
     )
 
@@ -155,3 +173,11 @@ def _client_key(client_message_id: object) -> tuple[bytes, KeyType]:
 
 def _mentions(users: object) -> tuple[int, ...]:
     return tuple(dict.fromkeys(checks.user_list("mentions", users, MENTIONS_MAX)))
+
+
+def _retention(given: object) -> int | RetentionClass | None:
+    if isinstance(given, RetentionClass):
+        return None if given is RetentionClass.DEFAULT else given
+    if not isinstance(given, timedelta):
+        raise checks.wrong_type("retention", "a datetime.timedelta or a RetentionClass", given)
+    return checks.duration_ms("retention", given)

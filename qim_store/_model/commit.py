@@ -23,7 +23,7 @@ class Commit(Struct, frozen=True, gc=False):
     previous_version: int
     head: Head
     events: Sequence[CommitEvent]
-    messages: Sequence[MessageRecord]  # new, or replacing the one with the same seq
+    messages: Sequence[MessageRecord]  # new, or replacing the one with the same seq, and its expiry
     claims: Mapping[bytes, Claim]
     transition: Transition | None = None
     transition_users: bytes = b""  # packed

@@ -7,16 +7,20 @@ from msgspec.structs import replace
 
 from qim_store._model import ids, routing, users
 from qim_store._model.constants import MEMBERSHIP_BROADCAST_MAX
-from qim_store._model.records import MEMBERSHIP, READ, CommitEvent, GroupDispatch, encode
+from qim_store._model.records import HOLD, MEMBERSHIP, READ, CommitEvent, GroupDispatch, encode
 
 
 def audience(event: CommitEvent, members: bytes) -> bytes:
     """Who gets the event. `members` is the group at `event.audience_version`, if it has one."""
     if event.kind is MEMBERSHIP:
         return users.union(members, event.changed or b"")
-    if event.kind is READ and event.actor is not None:
-        return users.pack(event.actor)
-    return members if event.audience_version else ids.packed_participants(event.conversation)
+    if event.audience_version:
+        return users.intersection(members, event.changed) if event.changed else members
+    if not event.version:  # a user's own affair
+        return b"" if event.actor is None else users.pack(event.actor)
+    if event.kind is HOLD or ids.is_group(event.conversation):
+        return b""
+    return ids.packed_participants(event.conversation)
 
 
 def dispatches(
@@ -25,7 +29,9 @@ def dispatches(
     """From (event, its encoding, its audience), the encoded dispatches by shard, in order."""
     parts = []
     for event, payload, recipients in events:
-        if event.changed and users.count(event.changed) > MEMBERSHIP_BROADCAST_MAX:
+        if event.changed and (
+            event.kind is not MEMBERSHIP or users.count(event.changed) > MEMBERSHIP_BROADCAST_MAX
+        ):
             payload = encode(replace(event, changed=None))  # an entry has no room for the list
         tenant = ids.tenant_of(event.conversation)
         if shards > 1:

@@ -4,15 +4,16 @@ Nothing here is final until the store accepts the Commit. If another writer got 
 caller loads the state again and plans afresh.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from blake3 import blake3
 from msgspec import Struct
 from msgspec.structs import replace
 
-from qim_store._model import ids, users, visibility
-from qim_store._model.commands import ChangeMembers, CreateGroup, Revise, Send
+from qim_store._model import ids, revising, users, visibility
+from qim_store._model.commands import ChangeMembers, CreateGroup, Delete, Hold, Revise, Send
 from qim_store._model.commit import Commit
+from qim_store._model.composing import for_the_mentioned, message_event, new_message
 from qim_store._model.constants import GROUP_MAX_MEMBERS, MEMBERSHIP_BROADCAST_MAX
 from qim_store._model.errors import (
     Conflict,
@@ -23,15 +24,18 @@ from qim_store._model.errors import (
     Unavailable,
 )
 from qim_store._model.records import (
+    GONE,
     MESSAGE,
     Claim,
     CommitEvent,
     Head,
     Kind,
     MessageRecord,
+    Policy,
     State,
     Transition,
 )
+from qim_store._model.results import Erasure, RetentionClass
 
 
 class Sent(Struct, frozen=True, gc=False):
@@ -40,8 +44,10 @@ class Sent(Struct, frozen=True, gc=False):
     duplicate: bool
 
 
-Outcome = Sent | MessageRecord | QimError | None
+Outcome = Sent | MessageRecord | Erasure | QimError | None
 Plan = tuple[Commit | None, Sequence[Outcome]]
+
+_COMPLIANCE_HOLD = RetentionClass.COMPLIANCE_HOLD
 
 
 class Planner:
@@ -54,7 +60,9 @@ class Planner:
         next_id: Callable[[], bytes],
         claims: dict[bytes, Claim | None],
         seq_floor: int,
+        policies: Mapping[bytes, Policy],
     ) -> None:
+        self._policies = policies  # by the tenant's part of a conversation's key
         self._seq_floor = seq_floor
         self._now_ms = now_ms
         self._claims_expire_ms = now_ms + dedup_window_ms
@@ -71,6 +79,8 @@ class Planner:
         version, seq, activity = head.version, head.last_seq, head.activity
         if seq < self._seq_floor:
             seq = self._seq_floor
+        policy = self._policies[conversation[:8]]
+        is_held = policy.held or head.held
         outcomes: list[Outcome] = []
         events, messages, claims = [], [], {}
         for send in sends:
@@ -87,19 +97,30 @@ class Planner:
             if send.sender is not None and not users.contains(members, send.sender):
                 outcomes.append(visibility.not_a_member(send.sender, conversation))
                 continue
+            life_ms = revising.life_ms(send.retention, policy)
+            if isinstance(life_ms, QimError):
+                outcomes.append(life_ms)
+                continue
             message_id = self._next_id() if held is None else held.message_id
             version, seq = version + 1, seq + 1
             if message_id > activity:
                 activity = message_id
-            message = _new_message(send, seq, message_id, now_ms, audience)
+            message = new_message(send, seq, message_id, now_ms, audience, life_ms)
+            if send.retention is _COMPLIANCE_HOLD:
+                message = replace(message, held=True)
+            elif is_held and life_ms:
+                message = replace(message, expires_ms=0, due_ms=message.expires_ms)
             messages.append(message)
-            events.append(_message_event(MESSAGE, message_id, version, message, audience))
+            event = message_event(MESSAGE, message_id, version, message, audience)
+            events.append(for_the_mentioned(event, message) if head.mention_only else event)
             claims[send.claim_key] = self._claims[send.claim_key] = Claim(
                 conversation, send.fingerprint, message_id, seq, self._claims_expire_ms
             )
             outcomes.append(Sent(message_id, seq, False))
         if not events:
             return None, outcomes
+        if head.version and not (head.last_message_seq or audience):
+            events[0] = replace(events[0], joined=True)
         after = replace(
             head, version=version, last_seq=seq, last_message_seq=seq, activity=activity
         )
@@ -120,28 +141,73 @@ class Planner:
             raise NotFound(f"user {command.user} sees no message {command.seq} in {name}")
         if target.sender != command.user:
             raise PermissionDenied("only its author may edit or recall a message")
+        if command.body is None and target.state in GONE:
+            return None, [None]
+        if target.held or self._is_held(command.conversation, access.head):
+            raise revising.under_hold()
         if command.body is None:
-            if target.state is State.RECALLED:
-                return None, [None]
-            kind, revised = Kind.RECALL, _recalled(target)
+            kind, revised = Kind.RECALL, revising.emptied(target, State.RECALLED)
         else:
-            kind, revised = Kind.EDIT, _edited(target, command, command.body, self._now_ms)
-        head = access.head
-        audience = head.membership_version if head.shared_history else target.membership_version
-        after = replace(head, version=head.version + 1)
-        event = _message_event(kind, self._next_id(), after.version, revised, audience)
-        return Commit(command.conversation, head.version, after, [event], [revised], {}), [revised]
+            kind, revised = Kind.EDIT, revising.edited(target, command, command.body, self._now_ms)
+        return self._replace(access.head, kind, [(target, revised)]), [revised]
+
+    def delete(
+        self, command: Delete, head: Head | None, targets: Sequence[MessageRecord | None]
+    ) -> Plan:
+        """Its event is a recall, which every client knows to act on."""
+        head, live = head or visibility.NO_HEAD, self._live(targets)
+        is_held = self._is_held(command.conversation, head)
+        if command.erasing:
+            wanted = [target for target in live if not revising.is_erased(target)]
+            changes = [(t, revising.erased(t)) for t in wanted if not (is_held or t.held)]
+        elif not live:
+            name = ids.conversation_id(command.conversation)
+            raise NotFound(f"there is no message {command.seqs[0]} in {name}")
+        else:
+            wanted = [target for target in live if target.state is not State.DELETED]
+            if any(is_held or target.held for target in wanted):
+                raise revising.under_hold()
+            changes = [(target, revising.emptied(target, State.DELETED)) for target in wanted]
+        commit = self._replace(head, Kind.RECALL, changes) if changes else None
+        return commit, [Erasure(len(changes), len(wanted) - len(changes))]
+
+    def hold(
+        self, command: Hold, head: Head | None, targets: Sequence[MessageRecord | None]
+    ) -> Plan:
+        """It always commits, which fails any writer that planned before the hold changed."""
+        conversation = command.conversation
+        if head is None and ids.is_group(conversation):
+            raise visibility.no_such_group(conversation)
+        head = head or visibility.NO_HEAD
+        after = head if command.held is None else replace(head, held=command.held)
+        is_held = self._is_held(conversation, after)
+        messages = [
+            rewritten
+            for target in self._live(targets)
+            if (rewritten := revising.in_line(target, is_held=is_held, releasing=command.releasing))
+        ]
+        events = [
+            CommitEvent(Kind.HOLD, self._next_id(), conversation, version, seq, None)
+            for version, seq in enumerate([m.seq for m in messages] or [0], head.version + 1)
+        ]
+        after = replace(after, version=events[-1].version)
+        return Commit(conversation, head.version, after, events, messages, {}), [None]
 
     def create_group(self, command: CreateGroup, head: Head | None) -> Plan:
-        origin = blake3(bytes([command.shared_history]) + command.users).digest(16)
+        modes = command.shared_history + 2 * command.mention_only
+        origin = blake3(bytes([modes]) + command.users).digest(16)
         if head is None:
-            empty = Head(shared_history=command.shared_history, origin=origin, owner=command.actor)
+            empty = Head(
+                shared_history=command.shared_history,
+                origin=origin,
+                owner=command.actor,
+                mention_only=command.mention_only,
+            )
             return self._transition(command, empty, command.users, joined=True)
         if (head.origin, head.owner) != (origin, command.actor):
             raise Conflict(
                 f"group {ids.group_id_of(command.conversation)} was created with other members, "
-                "another actor or another history mode; use add_members and remove_members to "
-                "change it"
+                "another actor or another mode; use add_members and remove_members to change it"
             )
         return None, [None]
 
@@ -152,6 +218,24 @@ class Planner:
         if changed := select(command.users, members):
             return self._transition(command, head, changed, joined=command.joining)
         return None, [None]
+
+    def _is_held(self, conversation: bytes, head: Head) -> bool:
+        return head.held or self._policies[conversation[:8]].held
+
+    def _live(self, records: Sequence[MessageRecord | None]) -> list[MessageRecord]:
+        return [r for r in records if r and not visibility.has_expired(r.expires_ms, self._now_ms)]
+
+    def _replace(
+        self, head: Head, kind: Kind, changes: Sequence[tuple[MessageRecord, MessageRecord]]
+    ) -> Commit:
+        """From pairs of a message as it is and as it will be. Those who can see it are told."""
+        events = []
+        for version, (old, new) in enumerate(changes, head.version + 1):
+            audience = head.membership_version if head.shared_history else old.membership_version
+            event = message_event(kind, self._next_id(), version, new, audience)
+            events.append(for_the_mentioned(event, old) if head.mention_only else event)
+        after, messages = replace(head, version=events[-1].version), [new for _, new in changes]
+        return Commit(messages[0].conversation, head.version, after, events, messages, {})
 
     def _check_deadline(self, command: Revise | ChangeMembers) -> None:
         """A writer that wakes from a stall must not undo what its caller has done since.
@@ -212,76 +296,3 @@ def _answer_retry(send: Send, held: Claim) -> Sent | Conflict | None:
             "give each new message a new one"
         )
     return Sent(held.message_id, held.seq, True) if held.seq else None
-
-
-def _new_message(
-    send: Send, seq: int, message_id: bytes, now_ms: int, membership_version: int
-) -> MessageRecord:
-    return MessageRecord(
-        send.conversation,
-        seq,
-        message_id,
-        send.sender,
-        send.client_key,
-        send.client_key_type,
-        send.type,
-        now_ms,
-        send.retention_ms and now_ms + send.retention_ms,
-        membership_version,
-        send.counts_as_unread,
-        send.mentions,
-        send.reply_to,
-        send.metadata,
-        send.is_text,
-        len(send.body),
-        send.body,
-    )
-
-
-def _message_event(
-    kind: Kind, event_id: bytes, version: int, message: MessageRecord, audience_version: int
-) -> CommitEvent:
-    return CommitEvent(
-        kind,
-        event_id,
-        message.conversation,
-        version,
-        message.seq,
-        message.sender,
-        audience_version,
-        message.created_ms if message.expires_ms else 0,
-        message.expires_ms,
-        None if kind is MESSAGE else message.message_id,
-    )
-
-
-def _recalled(target: MessageRecord) -> MessageRecord:
-    return replace(
-        target,
-        state=State.RECALLED,
-        revision=target.revision + 1,
-        body=b"",
-        body_size=0,
-        is_text=False,
-        mentions=(),
-        metadata=None,
-    )
-
-
-def _edited(target: MessageRecord, command: Revise, body: bytes, now_ms: int) -> MessageRecord:
-    if target.state is State.RECALLED:
-        raise Conflict("the message was recalled, so it can't be edited")
-    if command.if_revision not in (None, target.revision):
-        raise Conflict(
-            f"the message is at revision {target.revision}, not {command.if_revision}; "
-            "read it again before editing"
-        )
-    return replace(
-        target,
-        state=State.EDITED,
-        revision=target.revision + 1,
-        body=body,
-        body_size=len(body),
-        is_text=command.is_text,
-        edited_ms=now_ms,
-    )

@@ -23,16 +23,22 @@ class Kind(IntEnum):
     RECALL = 2
     MEMBERSHIP = 3
     READ = 4
+    INBOX = 5
+    HOLD = 6  # a hold has changed, or has rewritten a message; it reaches no mailbox
 
 
 # For loops over events: looking a member up on its enum takes several times as long.
-MESSAGE, MEMBERSHIP, READ = Kind.MESSAGE, Kind.MEMBERSHIP, Kind.READ
+MESSAGE, MEMBERSHIP, READ, HOLD = Kind.MESSAGE, Kind.MEMBERSHIP, Kind.READ, Kind.HOLD
 
 
 class State(IntEnum):
     NORMAL = 0
     RECALLED = 1
     EDITED = 2
+    DELETED = 3
+
+
+GONE = frozenset({State.RECALLED, State.DELETED})
 
 
 class KeyType(IntEnum):
@@ -64,6 +70,14 @@ class MessageRecord(Record, frozen=True):
     state: State = State.NORMAL
     revision: int = 0
     edited_ms: int = 0
+    held: bool = False  # by its own retention class
+    due_ms: int = 0  # the expiry that a hold has suspended
+    rewrites: int = 0  # changes that no user sees
+
+    @property
+    def stamp(self) -> int:
+        """Rises with every change. Of two copies, the higher is the message."""
+        return self.revision + self.rewrites
 
 
 class Head(Record, frozen=True):
@@ -78,6 +92,8 @@ class Head(Record, frozen=True):
     shared_history: bool = False
     origin: bytes = b""  # a digest of the arguments that created it
     owner: int | None = None  # the user who created it, if one did
+    mention_only: bool = False
+    held: bool = False  # in a direct chat too
 
 
 class Claim(Record, frozen=True):
@@ -99,12 +115,16 @@ class Transition(Record, frozen=True):
 
 
 class CommitEvent(Record, frozen=True):
-    """An outbox record, and the payload of its mailbox entries. It never holds a body."""
+    """An outbox record, and the payload of its mailbox entries. It never holds a body.
+
+    For a message in a mention_only group, `changed` narrows the audience. A message that is
+    `joined` is the first of a direct chat that had a head already.
+    """
 
     kind: Kind
     event_id: bytes
     conversation: bytes
-    version: int  # the head's version after this event; 0 for a read
+    version: int  # the head's version after this event; 0 for a read or an inbox change
     seq: int  # of the message, the membership change or the read position
     actor: int | None
     audience_version: int = 0  # a group's members at this version get it; 0: only `changed`
@@ -127,6 +147,27 @@ class GroupDispatch(Record, frozen=True):
     recipients: bytes  # packed users
     payload: bytes
     projected: bool = False  # whether it changes a conversation list or a read position
+
+
+class Policy(Record, frozen=True):
+    """A tenant's. A retention of 0 is for ever, or not set."""
+
+    default_ms: int = 0
+    custom_ms: int = 0
+    held: bool = False
+
+
+class ChatMarks(Record, frozen=True):
+    """What one user has set on one conversation."""
+
+    pinned: bool = False
+    muted: bool = False
+    marked_unread: bool = False
+    hidden_through: int | None = None  # hidden until the conversation gets past this sequence
+
+
+class Inbox(Record, frozen=True):
+    marks: dict[bytes, ChatMarks] = msgspec.field(default_factory=dict)  # by conversation
 
 
 class ClockWindow(Record, frozen=True):
@@ -178,4 +219,6 @@ CLAIMS = Codec(Claim)
 TRANSITIONS = Codec(Transition)
 EVENTS = Codec(CommitEvent)
 DISPATCHES = Codec(GroupDispatch)
+POLICIES = Codec(Policy)
+INBOXES = Codec(Inbox)
 CLOCK_WINDOWS = Codec(ClockWindow)

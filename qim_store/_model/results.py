@@ -2,7 +2,7 @@
 
 from base64 import b64encode
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import Any
 from uuid import UUID
@@ -38,6 +38,7 @@ class EventKind(StrEnum):
     RECALL = "recall"
     MEMBERSHIP = "membership"
     READ = "read"
+    INBOX = "inbox"
 
 
 class MessageState(StrEnum):
@@ -45,6 +46,14 @@ class MessageState(StrEnum):
     EDITED = "edited"
     RECALLED = "recalled"
     EXPIRED = "expired"
+    DELETED = "deleted"
+
+
+class RetentionClass(StrEnum):
+    DEFAULT = "default"  # the tenant's policy, or for ever
+    EPHEMERAL_24H = "ephemeral_24h"
+    COMPLIANCE_HOLD = "compliance_hold"
+    TENANT_CUSTOM = "tenant_custom"
 
 
 class ConversationKind(StrEnum):
@@ -56,7 +65,8 @@ class Result(Struct, frozen=True, gc=False):
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON and safe for JavaScript.
 
-        User and group ids become decimal strings, bytes become base64, and times ISO 8601.
+        User and group ids become decimal strings, bytes become base64, times ISO 8601 and
+        durations seconds.
         """
         return {
             name: _plain(getattr(self, name), is_id=name in _ID_FIELDS and type(self) is not Unread)
@@ -75,6 +85,8 @@ def _plain(value: object, *, is_id: bool = False) -> object:
         return b64encode(value).decode()
     if isinstance(value, datetime):
         return value.isoformat(timespec="milliseconds")
+    if isinstance(value, timedelta):
+        return value.total_seconds()
     if isinstance(value, StrEnum | UUID):
         return str(value)
     if type(value) is int and (is_id or abs(value) >= _JS_SAFE_LIMIT):
@@ -111,6 +123,13 @@ class Message(Result, frozen=True):
     counts_as_unread: bool
 
 
+class InboxState(Result, frozen=True):
+    pinned: bool = False
+    muted: bool = False
+    hidden: bool = False
+    marked_unread: bool = False
+
+
 class Event(Result, frozen=True):
     id: str
     kind: EventKind
@@ -121,6 +140,7 @@ class Event(Result, frozen=True):
     read_seq: int | None = None
     added: tuple[int, ...] = ()
     removed: tuple[int, ...] = ()
+    inbox: InboxState | None = None
 
 
 class SyncPage(Result, frozen=True):
@@ -148,6 +168,8 @@ class ConversationItem(Result, frozen=True):
     last_message: Message | None
     unread: Unread
     read_seq: int
+    inbox: InboxState = InboxState()
+    delivered_conversation_seq: int | None = None
 
 
 class ConversationPage(Result, frozen=True):
@@ -159,3 +181,14 @@ class ConversationPage(Result, frozen=True):
 class MemberPage(Result, frozen=True):
     users: list[int]
     next: str | None
+
+
+class RetentionPolicy(Result, frozen=True):
+    default: timedelta | None
+    custom: timedelta | None
+    held: bool
+
+
+class Erasure(Result, frozen=True):
+    erased: int  # messages, by this call
+    held: int  # messages that a hold has kept

@@ -19,7 +19,10 @@ from qim_store._model.records import (
 from qim_store._model.results import ClientMessageId, Event, EventKind, Message, MessageState
 
 _STATES = {state: MessageState[state.name] for state in State}
-_KINDS = {kind: EventKind[kind.name] for kind in Kind}
+_KINDS: dict[Kind, EventKind] = {
+    kind: EventKind[kind.name] for kind in Kind if kind is not Kind.HOLD
+}
+_INBOX, _DELETED = Kind.INBOX, State.DELETED
 _from_timestamp = datetime.fromtimestamp
 MESSAGE_KINDS = frozenset({Kind.MESSAGE, Kind.EDIT, Kind.RECALL})
 
@@ -44,7 +47,7 @@ def message(record: MessageRecord, reader: int, conversation_id: ids.Conversatio
         _from_timestamp(record.created_ms / 1000, UTC),
         _time(record.edited_ms) if record.edited_ms else None,
         _time(record.expires_ms) if record.expires_ms else None,
-        _client_message_id(record) if reader == record.sender else None,
+        _client_message_id(record) if reader == record.sender and record.client_key else None,
         record.counts_as_unread,
     )
 
@@ -54,6 +57,8 @@ def event(entry: CommitEvent, record: MessageRecord | None, reader: int, now_ms:
     conversation_id = ids.conversation_id(entry.conversation)
     if entry.kind is READ:
         return Event(name, kind, conversation_id, entry.actor, read_seq=entry.seq)
+    if entry.kind is _INBOX:  # whoever reads it adds the state
+        return Event(name, kind, conversation_id, entry.actor)
     if entry.kind is MEMBERSHIP:
         changed = (reader,) if entry.changed is None else tuple(users.unpack(entry.changed))
         added, removed = (changed, ()) if entry.joined else ((), changed)
@@ -67,7 +72,8 @@ def event(entry: CommitEvent, record: MessageRecord | None, reader: int, now_ms:
         return Event(name, kind, conversation_id, entry.actor, _expired(entry, conversation_id))
     mentioned = entry.kind is MESSAGE and reader in record.mentions
     shown = message(record, reader, conversation_id)
-    return Event(name, kind, conversation_id, entry.actor, shown, mentioned)
+    by_author = record.state is not _DELETED or entry.kind is not Kind.RECALL
+    return Event(name, kind, conversation_id, entry.actor if by_author else None, shown, mentioned)
 
 
 def missing_message(conversation: bytes, seq: int) -> CorruptEntry:

@@ -12,7 +12,7 @@ from qim_store._model.constants import (
     UNREAD_SCAN_BUDGET,
 )
 from qim_store._model.errors import NotFound, PermissionDenied
-from qim_store._model.records import Head, MessageRecord, State, Transition
+from qim_store._model.records import GONE, Head, MessageRecord, Transition
 from qim_store._model.results import Unread
 
 Span = tuple[int, int]  # sequences strictly between the two
@@ -104,11 +104,7 @@ class UnreadCounter:
         user = self._user
         for record in records:
             self._scanned += 1
-            counts = (
-                record.counts_as_unread
-                and record.sender != user
-                and record.state is not State.RECALLED
-            )
+            counts = record.counts_as_unread and record.sender != user and record.state not in GONE
             if self._scanned > UNREAD_SCAN_BUDGET or (
                 counts and self._count == UNREAD_PRECISE_LIMIT
             ):

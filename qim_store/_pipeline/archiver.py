@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from qim_store._model.constants import MIB
 from qim_store._model.errors import Fenced, ReadinessFailed
-from qim_store._model.records import EVENTS, Codec, MessageRecord, Record, encode
+from qim_store._model.records import EVENTS, HOLD, Codec, MessageRecord, Record, encode
 from qim_store._model.views import MESSAGE_KINDS
 from qim_store._pipeline.meters import Meter, trace
 from qim_store._pipeline.stores import Archiving
@@ -23,6 +23,7 @@ from qim_store.contracts import OUTBOX, CommitLog, ShardRegistry
 POSITION, WATERMARK = "archive-position", "archive-watermark"
 DROP_EVERY_S = 1.0
 
+_ARCHIVED = MESSAGE_KINDS | {HOLD}
 _BATCH = 1_024
 _STEP_MAX_BYTES = 8 * MIB
 
@@ -88,7 +89,9 @@ class HistoryArchiver:
         hot, archive = self._tiers.hot, self._tiers.archive
         batch = await self._log.read(OUTBOX, point.offset, _BATCH)
         began, events = perf_counter(), EVENTS.many(batch.records)
-        refs = list({(e.conversation, e.seq): None for e in events if e.kind in MESSAGE_KINDS})
+        refs = list(
+            {(e.conversation, e.seq): None for e in events if e.kind in _ARCHIVED and e.seq}
+        )
         archived: list[tuple[bytes, int, int]] = []
         # One that is not there has expired, or was archived and dropped.
         for step in _steps(list(filter(None, await hot.get(refs, latest=True)))):
@@ -109,15 +112,15 @@ class HistoryArchiver:
         return point
 
     async def _held_by_archive(self, put: list[MessageRecord]) -> list[tuple[bytes, int, int]]:
-        """A hot tier that was rolled back can give out a revision that the archive has already."""
-        revised = [record for record in put if record.revision]
+        """A hot tier that was rolled back can give out a stamp that the archive has already."""
+        revised = [record for record in put if record.stamp]
         refs = [(record.conversation, record.seq) for record in revised]
         copies = await self._tiers.archive.get(refs, bodies=True)
         rivals = {
             ref for ref, ours, copy in zip(refs, revised, copies, strict=True) if ours != copy
         }
         held = (record for record in put if (record.conversation, record.seq) not in rivals)
-        return [(record.conversation, record.seq, record.revision) for record in held]
+        return [(record.conversation, record.seq, record.stamp) for record in held]
 
     async def _token(self, next_offset: int) -> bytes | None:
         return await self._log.stretch_token(OUTBOX, next_offset - 1)

@@ -18,13 +18,23 @@ from time import perf_counter
 from msgspec import Struct
 
 from qim_store._model import ids, users, visibility
-from qim_store._model.commands import ChangeMembers, Command, CreateGroup, Revise, Send, in_doubt
+from qim_store._model.commands import (
+    ChangeMembers,
+    Command,
+    CreateGroup,
+    Delete,
+    Hold,
+    Revise,
+    Send,
+    in_doubt,
+)
 from qim_store._model.commit import Commit
 from qim_store._model.errors import CorruptEntry, OutcomeUnknown, Overloaded, QimError, Unavailable
 from qim_store._model.planner import Outcome, Plan, Planner
 from qim_store._model.records import CommitEvent, Head, encode
 from qim_store._pipeline.id_source import IdSource
 from qim_store._pipeline.meters import Meter, trace
+from qim_store._pipeline.notes import Policies
 from qim_store._pipeline.rosters import Rosters
 from qim_store._pipeline.signals import Backoff
 from qim_store.contracts import OUTBOX, CommitLog, MessageStore, unbroken
@@ -33,7 +43,7 @@ _RACES_MAX = 64
 _RECOVERY_BATCH = 1_024
 _RECOVERY_BATCHES_MAX = 64
 
-_Other = Revise | CreateGroup | ChangeMembers
+_Other = Revise | CreateGroup | ChangeMembers | Delete | Hold
 
 
 class _Turn(Struct, gc=False):
@@ -59,6 +69,7 @@ class Committer:
         self._log = log
         self._id_source = id_source
         self._rosters = rosters
+        self._policies = Policies(messages)
         self._dedup_window_ms = dedup_window_ms
         self._lock = asyncio.Lock()  # keeps recovery off the commits that are on their way
         self._may_have_backlog = False
@@ -93,6 +104,12 @@ class Committer:
         """Publish what any writer left unpublished. Returns whether nothing is left."""
         async with self._lock:
             return await self._recover()
+
+    async def outwait_policies(self) -> None:
+        """Until what was planned here with an older policy is stored, and no more can be."""
+        await self._policies.outwait()
+        async with self._lock:
+            pass
 
     async def _recover(self, *, or_go_on: bool = False) -> bool:
         for _ in range(_RECOVERY_BATCHES_MAX):
@@ -131,6 +148,8 @@ class Committer:
         lap = perf_counter()
         try:
             loaded = await self._messages.load([turn.conversation for turn in turns], keys)
+            # After the heads, since a tenant's hold changes its policy first, then each head.
+            policies = await self._policies.of({turn.conversation[:8] for turn in turns})
         except CorruptEntry as error:  # which must not fail the others in its batch
             if len(turns) > 1:
                 return {lost for turn in turns for lost in await self._round([turn], decided)}
@@ -141,7 +160,9 @@ class Committer:
         lap = self.meter.step("load", lap)
         now_ms, next_id = await self._id_source.ready()
         claims = dict(zip(keys, loaded.claims, strict=True))
-        planner = Planner(now_ms, self._dedup_window_ms, next_id, claims, loaded.seq_floor)
+        planner = Planner(
+            now_ms, self._dedup_window_ms, next_id, claims, loaded.seq_floor, policies
+        )
 
         commits: list[Commit] = []
         indexes: list[int] = []
@@ -232,6 +253,12 @@ class Committer:
                 access = visibility.access(command.user, conversation, head, transitions)
                 (target,) = await self._messages.get([(conversation, command.seq)], latest=True)
                 return planner.revise(command, access, target)
+            if isinstance(command, Delete | Hold):
+                refs, is_hold = [(conversation, seq) for seq in command.seqs], type(command) is Hold
+                targets = await self._messages.get(refs, bodies=is_hold, latest=True)
+                if isinstance(command, Hold):
+                    return planner.hold(command, head, targets)
+                return planner.delete(command, head, targets)
             if head is None:
                 raise visibility.no_such_group(conversation)
             roster = await self._rosters.at(conversation, head.membership_version)

@@ -66,6 +66,7 @@ class Pipeline:
         self._committer = Committer(
             stores.messages, stores.log, self.ids, self.rosters, dedup_window_ms
         )
+        self.outwait_policies = self._committer.outwait_policies
         self.commands = Batcher(self._committer.commit)
         self.reads = Batcher(ReadMarker(stores.sessions, stores.log, self.ids).mark)
         self._projection = SessionProjection(stores.sessions, stores.log, self._moved)

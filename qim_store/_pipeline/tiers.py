@@ -1,15 +1,16 @@
 """A MessageStore with an archive behind it, read as one.
 
-The hot tier is read first, and wins: it has the highest revision of whatever it has. A message
-leaves it only once the archive has that revision, so one that moves between the two reads is found
+The hot tier is read first, and wins: it has the highest stamp of whatever it has. A message
+leaves it only once the archive has that stamp, so one that moves between the two reads is found
 by the second.
 """
 
 import asyncio
 from collections.abc import Sequence
+from itertools import compress
 from time import monotonic
 
-from qim_store._model.errors import Unavailable
+from qim_store._model.errors import OutcomeUnknown, QimError, Unavailable
 from qim_store._pipeline.archiver import check_archive
 from qim_store._pipeline.stores import Archiving
 from qim_store.contracts import (
@@ -61,7 +62,17 @@ class TieredMessages(MessageStore):
         return await self.hot.load(conversations, claim_keys)
 
     async def commit(self, commits: Sequence[Commit], now_ms: int) -> Sequence[bool]:
-        return await self.hot.commit(commits, now_ms)
+        accepted = await self.hot.commit(commits, now_ms)
+        stored = (message for commit in compress(commits, accepted) for message in commit.messages)
+        # Either copy of these may expire before the archiver comes, and leave the other wrong.
+        if rewritten := [message for message in stored if message.rewrites]:
+            try:
+                await self.hot.hand_over(self._tiers.archive)
+                async with asyncio.timeout(WRITER_PATIENCE_S):
+                    await self._tiers.archive.put(rewritten)
+            except (QimError, TimeoutError) as error:
+                raise OutcomeUnknown(f"the archive did not take a change: {error}") from error
+        return accepted
 
     async def confirm(self, events: Sequence[CommitEvent]) -> None:
         await self.hot.confirm(events)
@@ -84,6 +95,19 @@ class TieredMessages(MessageStore):
         self, page_token: bytes | None, limit: int
     ) -> tuple[Sequence[bytes], bytes | None]:
         return await self.hot.list_conversations(page_token, limit)  # heads are never archived
+
+    async def notes(self, keys: Sequence[bytes]) -> Sequence[bytes | None]:
+        return await self.hot.notes(keys)
+
+    async def swap_notes(
+        self, swaps: Sequence[tuple[bytes, bytes | None, bytes]]
+    ) -> Sequence[bool]:
+        return await self.hot.swap_notes(swaps)
+
+    async def list_notes(
+        self, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[bytes], bytes | None]:
+        return await self.hot.list_notes(page_token, limit)
 
     async def _archive(self) -> MessageArchive:
         """Checked now and then, since one that was restored would only look shorter."""

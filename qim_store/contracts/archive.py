@@ -12,7 +12,7 @@ class MessageArchive(Store, ABC):
 
     @abstractmethod
     async def put(self, records: Sequence[MessageRecord]) -> None:
-        """Store whole records. Of one message's, the highest revision stays, in any order.
+        """Store whole records. Of one message's, the highest stamp stays, in any order.
 
         After a failure, any of them may be there.
         """

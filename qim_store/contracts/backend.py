@@ -78,6 +78,10 @@ class Backend(ABC):
     async def tidy(self) -> None:  # noqa: B027
         """Do a bounded part of any upkeep. One of the store's handles calls it every second."""
 
+    async def purge(self) -> None:
+        """Take overwritten and expired messages out of its files, if those are its own."""
+        self.check_open()
+
     async def backup(self, path: str) -> None:
         """Write all that is durable, as of one moment, into a new directory."""
         raise ConfigError("only an lsm:// store has files of its own to back up")

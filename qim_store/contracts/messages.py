@@ -89,12 +89,32 @@ class MessageStore(Store, ABC):
         is good for any handle, but only within one `unbroken` block.
         """
 
-    async def mark_archived(self, revisions: Sequence[tuple[bytes, int, int]], now_ms: int) -> None:
-        """The archive has these, as (conversation, seq, revision). By default, all are kept."""
+    @abstractmethod
+    async def notes(self, keys: Sequence[bytes]) -> Sequence[bytes | None]:
+        """Opaque values that share the messages' fate, such as policies and inbox state."""
+
+    @abstractmethod
+    async def swap_notes(
+        self, swaps: Sequence[tuple[bytes, bytes | None, bytes]]
+    ) -> Sequence[bool]:
+        """Compare and set each (key, expected, value), by itself. Durable on return.
+
+        No two share a key. A key has up to 255 bytes and a value up to 1 MiB, and may be empty.
+        After False, `notes` shows the value that stood in the way, or a later one.
+        """
+
+    @abstractmethod
+    async def list_notes(
+        self, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[bytes], bytes | None]:
+        """The notes' keys, as `list_conversations` gives its own."""
+
+    async def mark_archived(self, stamps: Sequence[tuple[bytes, int, int]], now_ms: int) -> None:
+        """The archive has these, as (conversation, seq, stamp). By default, all are kept."""
         self.backend.check_open()
 
     async def drop_archived(self, through_ms: int) -> None:
-        """Let go of a bounded number that were marked by then, and have not been revised since."""
+        """Let go of a bounded number that were marked by then, and have not changed since."""
         self.backend.check_open()
 
     def _check_listing(self, page_token: object, limit: object) -> None:

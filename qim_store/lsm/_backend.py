@@ -50,6 +50,9 @@ class LsmBackend(Backend):
     async def barrier(self) -> None:
         await self.engine.barrier()
 
+    async def purge(self) -> None:
+        await self.engine.purge()
+
     async def backup(self, path: str) -> None:
         await _backup.backup(self.engine, path)
 

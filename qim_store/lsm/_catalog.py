@@ -45,6 +45,7 @@ class Catalog:
         self.manifest = manifest
         self.on_change: Callable[[], None] = lambda: None
         self.spare_wal = 0  # a flushed log, which is kept to be written over
+        self.keeps_spare_wal = True
         self._spare_reuses = 0
         self._settings = settings
         self._options = options
@@ -140,7 +141,7 @@ class Catalog:
         """This comes last: until the manifest was durable, a crash would have needed them."""
         names = [run.name for run in gone]
         if flushed and flushed.wal:
-            is_busy = flushed.size >= self._settings.memtable_size
+            is_busy = self.keeps_spare_wal and flushed.size >= self._settings.memtable_size
             if is_busy and not self.spare_wal and flushed.wal_reuses < _WAL_REUSES_MAX:
                 self.spare_wal, self._spare_reuses = flushed.wal, flushed.wal_reuses
             else:

@@ -24,12 +24,13 @@ from qim_store.lsm._maintenance import Maintenance
 from qim_store.lsm._reader import Reader
 from qim_store.lsm._recovery import Found
 from qim_store.lsm._settings import Settings
-from qim_store.lsm._version import Version, owned
+from qim_store.lsm._version import Tree, Version, owned
 from qim_store.lsm._writer import Writer
 
 logger = logging.getLogger("qim_store")
 
 _TICK_S = 1.0
+_POLL_S = 0.005
 
 _forks = 0
 
@@ -75,6 +76,7 @@ class Engine:
         self.maintenance.on_fatal = writer.fail
         self.on_tick: list[Callable[[], Awaitable[None]]] = []
 
+        self._purging = asyncio.Lock()
         self._ticking: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
 
@@ -135,6 +137,34 @@ class Engine:
                 raise Unavailable(f"the store could not be flushed: {error}") from error
             if memtable not in self.catalog.version.memtables:
                 return
+
+    async def flush_written(self) -> None:
+        """Unlike `flush`, it waits for no merge: under load, those never end."""
+        await self.admit()
+        writer = self.writer
+        written = [table for table in self.catalog.version.memtables if table.size]
+        while any(table in self.catalog.version.memtables for table in written):
+            if writer.memtable in written:  # again and again, while too many wait to be flushed
+                writer.freeze()
+                await writer.barrier()
+            writer.check_writable()
+            if (error := self.maintenance.error) is not None:
+                raise Unavailable(f"the store could not be flushed: {error}") from error
+            await asyncio.sleep(_POLL_S)
+
+    async def purge(self) -> None:
+        """Leave no log from before now, and no message that a newer row hides."""
+        async with self._purging:
+            self.catalog.keeps_spare_wal = False
+            try:
+                await self.catalog.drop_spare_wal()
+                await self.flush_written()
+                await self.maintenance.flushed()  # its log is removed after it leaves the version
+                await self.maintenance.rewrite(Tree.MESSAGES)
+            except (OSError, ManifestInDoubt) as error:
+                raise Unavailable(f"the store could not be purged: {error}") from error
+            finally:
+                self.catalog.keeps_spare_wal = True
 
     async def tidy(self) -> None:
         """Give back all the space that is worth a merge."""

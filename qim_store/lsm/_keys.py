@@ -24,6 +24,7 @@ STREAM_STATE: Final = b"\0\3"  # stream + 1
 PROJECTION_CHECKPOINT: Final = b"\0\4"  # shard
 FACT: Final = b"\0\5"  # name
 UNPUBLISHED_FLOOR: Final = b"\0\6"
+NOTE: Final = b"\0\7"  # its key
 
 # Tree.CLAIMS. The stamp is the time of expiry.
 CLAIM: Final = b"\0\0"  # tenant, sender, client_message_id

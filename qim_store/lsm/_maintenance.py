@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from qim_store._model.constants import KIB, MIB
-from qim_store._model.errors import CorruptEntry
+from qim_store._model.errors import CorruptEntry, StoreClosed
 from qim_store._model.stats import CORRUPT_ENTRY
 from qim_store._native import lib
 from qim_store.lsm import _policy
@@ -34,6 +34,10 @@ class _Stopped(Exception):
     pass
 
 
+def _closed() -> StoreClosed:
+    return StoreClosed("the store was closed during this call")
+
+
 class Maintenance:
     def __init__(
         self,
@@ -52,6 +56,7 @@ class Maintenance:
         self._flushing: asyncio.Task[None] | None = None
         self._merging: set[asyncio.Task[None]] = set()
         self._busy: set[Run] = set()
+        self._awaited: Tree | None = None  # no merge starts there, so that all its runs come free
         self._stopped = False
         self._done = Counter(dict.fromkeys(_COUNTED, 0))
 
@@ -80,7 +85,8 @@ class Maintenance:
             self._busy.update(postings, payloads)
             self._merging.add(self._start(self._sweep(postings, payloads), quiet))
         for tree in sorted(Tree, key=lambda tree: -len(version.trees[tree])):
-            if len(self._merging) < _MAX_MERGES and (runs := self._pick(tree, quiet)):
+            has_turn = tree is not self._awaited and len(self._merging) < _MAX_MERGES
+            if has_turn and (runs := self._pick(tree, quiet)):
                 self._busy.update(runs)
                 self._merging.add(self._start(self._compact(tree, runs), quiet))
 
@@ -89,6 +95,37 @@ class Maintenance:
         while jobs := self._merging | ({self._flushing} if self._flushing else set()):
             await asyncio.wait(jobs)
             await asyncio.sleep(0)  # a finished job's callback may start the next
+
+    async def flushed(self) -> None:
+        """Until the flush that is under way, if any, has ended."""
+        if self._flushing is not None:
+            await asyncio.wait([self._flushing])
+
+    async def rewrite(self, tree: Tree) -> None:
+        """Merge all the runs that the tree has now into one. One caller at a time."""
+        left = len(self._catalog.version.trees[tree])
+        while left and (runs := await self._oldest_free(tree, min(left, _policy.MAX_INPUTS))):
+            self._busy.update(runs)
+            self._merging.add(task := self._start(self._compact(tree, runs), quiet=False))
+            try:
+                await asyncio.shield(task)
+            except _Stopped:
+                raise _closed() from None
+            left = left - len(runs) + 1 if left > len(runs) else 0
+
+    async def _oldest_free(self, tree: Tree, count: int) -> Sequence[Run]:
+        self._awaited = tree
+        try:
+            while not self._stopped:
+                runs = self._catalog.version.trees[tree][-count:]
+                if self._busy.isdisjoint(runs) and len(self._merging) < _MAX_MERGES:
+                    return runs
+                if not self._merging:
+                    raise CorruptEntry("a run is damaged, and can't be merged; restore a backup")
+                await asyncio.wait(self._merging, return_when=asyncio.FIRST_COMPLETED)
+            raise _closed()
+        finally:
+            self._awaited = None
 
     async def stop(self) -> None:
         """A flush under way finishes, and merges are abandoned."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from itertools import islice
+from itertools import compress, islice
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -46,7 +46,7 @@ class LsmMessageStore(MessageStore):
         self._engine = engine
         self._reader = engine.reader
         self._unpublished = Unpublished(engine)
-        self._lock = asyncio.Lock()
+        self._lock, self._notes_lock = asyncio.Lock(), asyncio.Lock()
         self._writes = 0
         self._last_seen = _Seen(0, {}, {})  # spares a commit from reading what its writer just did
 
@@ -109,12 +109,12 @@ class LsmMessageStore(MessageStore):
                 claims.append((_keys.CLAIM + key, encode(claim), claim.expires_ms))
             for message in commit.messages:
                 place, stamp = conversation + message.seq.to_bytes(8), message.expires_ms
-                if message.revision:
+                if message.revision or message.rewrites:
                     revised.append((conversation, message.seq))
                 if message.body_size > _INLINE_BODY_MAX_BYTES:
                     messages.append((_keys.BODY + place, message.body, stamp))
                     message = replace(message, body=None)
-                elif message.revision:
+                elif message.revision or message.rewrites:
                     messages.append((_keys.BODY + place, None, 0))
                 messages.append((_keys.MESSAGE + place, encode(message), stamp))
             if commit.transition is not None:
@@ -201,6 +201,29 @@ class LsmMessageStore(MessageStore):
         self._check_listing(page_token, limit)
         keys, token = await page_of_keys(self._engine, Tree.STATE, _keys.HEAD, page_token, limit)
         return [key.removeprefix(_keys.HEAD) for key in keys], token
+
+    async def notes(self, keys: Sequence[bytes]) -> Sequence[bytes | None]:
+        return await self._reader.get(Tree.STATE, [_keys.NOTE + key for key in keys])
+
+    async def swap_notes(
+        self, swaps: Sequence[tuple[bytes, bytes | None, bytes]]
+    ) -> Sequence[bool]:
+        await self._engine.admit()
+        async with self._notes_lock:
+            keys = [_keys.NOTE + key for key, _, _ in swaps]
+            stored = await self._reader.get(Tree.STATE, keys, latest=True)
+            valid = [old == expected for old, (_, expected, _) in zip(stored, swaps, strict=True)]
+            if rows := [(_keys.NOTE + key, value, 0) for key, _, value in compress(swaps, valid)]:
+                self._engine.write(_keys.put(Tree.STATE, rows))
+        await self._engine.barrier()  # for a refusal too: what stood in its way may be unsynced
+        return valid
+
+    async def list_notes(
+        self, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[bytes], bytes | None]:
+        self._check_listing(page_token, limit)
+        keys, token = await page_of_keys(self._engine, Tree.STATE, _keys.NOTE, page_token, limit)
+        return [key.removeprefix(_keys.NOTE) for key in keys], token
 
 
 def _is_blocked(commit: Commit, held: dict[bytes, Claim | None], now_ms: int) -> bool:

@@ -11,7 +11,7 @@ from qim_store.lsm._manifest import RunInfo
 
 FAN_IN = 4
 PAYLOAD_FAN_IN = 12  # a read finds its payloads in few runs however many there are
-_MAX_INPUTS = 32
+MAX_INPUTS = 32
 _SIZE_RATIO = 2
 _SMALL_TREE_BYTES = 32 * MIB
 GARBAGE_WHEN_BUSY = 0.5
@@ -24,7 +24,7 @@ def _free_stretches(runs: Runs) -> Iterator[tuple[int, list[RunInfo]]]:
     """From each free run, it and the free ones that follow it."""
     for start in range(len(runs)):
         stretch = []
-        for run in runs[start : start + _MAX_INPUTS]:
+        for run in runs[start : start + MAX_INPUTS]:
             if run is None:
                 break
             stretch.append(run)
@@ -70,7 +70,7 @@ def mostly_dead(runs: Runs, thresholds: Sequence[int], share: float) -> slice | 
 def mostly_hidden(runs: Runs) -> slice | None:
     """All of a tree, once its newer runs are known to have replaced half of it."""
     free = [run for run in runs if run is not None]
-    if not 1 < len(free) == len(runs) <= _MAX_INPUTS:
+    if not 1 < len(free) == len(runs) <= MAX_INPUTS:
         return None
     hidden = sum(run.hidden_bytes for run in free[:-1])
     return slice(None) if hidden >= GARBAGE_WHEN_BUSY * sum(run.size for run in free) else None
@@ -87,4 +87,4 @@ def everything(runs: Runs) -> slice | None:
     # A small tree is cheap to rewrite, so one recalled body is reason enough.
     if replacing < GARBAGE_WHEN_QUIET * oldest and not (hidden and oldest <= _SMALL_TREE_BYTES):
         return None
-    return slice(max(0, len(runs) - _MAX_INPUTS), len(runs))
+    return slice(max(0, len(runs) - MAX_INPUTS), len(runs))

@@ -1,6 +1,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import islice
+from itertools import compress, islice
 
 from msgspec.structs import replace
 from sortedcontainers import SortedDict
@@ -36,6 +36,7 @@ class MemoryMessageStore(MessageStore):
         super().__init__(backend)
         self._conversations: defaultdict[bytes, _Conversation] = defaultdict(_Conversation)
         self._claims: dict[bytes, Claim] = {}  # oldest first
+        self._notes: dict[bytes, bytes] = {}
         self._unpublished: dict[bytes, list[CommitEvent]] = {}
 
     async def load(self, conversations: Sequence[bytes], claim_keys: Sequence[bytes]) -> Loaded:
@@ -119,6 +120,24 @@ class MemoryMessageStore(MessageStore):
     ) -> tuple[Sequence[bytes], bytes | None]:
         self._check_listing(page_token, limit)
         return page_of(self._conversations, page_token, limit)
+
+    async def notes(self, keys: Sequence[bytes]) -> Sequence[bytes | None]:
+        self.backend.check_open()
+        return [self._notes.get(key) for key in keys]
+
+    async def swap_notes(
+        self, swaps: Sequence[tuple[bytes, bytes | None, bytes]]
+    ) -> Sequence[bool]:
+        self.backend.check_open()
+        valid = [self._notes.get(key) == expected for key, expected, _ in swaps]
+        self._notes.update((key, value) for key, _, value in compress(swaps, valid))
+        return valid
+
+    async def list_notes(
+        self, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[bytes], bytes | None]:
+        self._check_listing(page_token, limit)
+        return page_of(self._notes, page_token, limit)
 
     def _find(self, key: bytes) -> _Conversation:
         self.backend.check_open()

@@ -1,4 +1,4 @@
-"""Lists conversations and mailboxes, from the hashes that have a field for each."""
+"""Lists conversations, notes and mailboxes, from the hashes that have a field for each."""
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -26,15 +26,16 @@ class _Place(Struct, frozen=True, array_like=True):
 _Fields = list[tuple[bytes, list[bytes]]]  # by the key of their hash
 
 
-async def conversations(
-    fleet: Fleet, page_token: bytes | None, limit: int
+async def in_buckets(
+    fleet: Fleet, name: bytes, page_token: bytes | None, limit: int
 ) -> tuple[list[bytes], bytes | None]:
+    """The fields of the hash that each commit bucket has by this name."""
     place, instance = _open(fleet, page_token)
     if not place.hashes:
-        own = (unit + b"/heads" for unit in BUCKET_UNITS if fleet.home[unit] is instance)
+        own = (unit + b"/" + name for unit in BUCKET_UNITS if fleet.home[unit] is instance)
         place = replace(place, hashes=tuple(own))
     found, token = await _read(fleet, instance, place, limit)
-    return [name for _, names in found for name in names], token
+    return [field for _, fields in found for field in fields], token
 
 
 async def mailboxes(

@@ -40,6 +40,7 @@ _CONFIRM, _UNPUBLISHED = script("messages_confirm"), script("messages_unpublishe
 _HEADS, _GET, _SCAN = map(script, ("messages_heads", "messages_get", "messages_scan"))
 _TRANSITIONS, _MEMBERS = script("members_transitions"), script("members_scan")
 _EXPIRE = script("messages_expire")
+_NOTES, _SWAP_NOTES = script("notes_get"), script("notes_swap")
 _MARK, _DUE, _DROP = map(script, ("archived_mark", "archived_due", "archived_drop"))
 
 _CALL_MAX_ROWS = 4_096  # a commit is never split, so one may bring a whole group
@@ -162,7 +163,33 @@ class RedisMessageStore(RedisStore, MessageStore):
         self, page_token: bytes | None, limit: int
     ) -> tuple[Sequence[bytes], bytes | None]:
         self._check_listing(page_token, limit)
-        return await _listing.conversations(self._fleet(), page_token, limit)
+        return await _listing.in_buckets(self._fleet(), b"heads", page_token, limit)
+
+    async def notes(self, keys: Sequence[bytes]) -> Sequence[bytes | None]:
+        return await self._fleet().ask(_NOTES, [(unit_of(key), key) for key in keys])
+
+    async def swap_notes(
+        self, swaps: Sequence[tuple[bytes, bytes | None, bytes]]
+    ) -> Sequence[bool]:
+        items = [
+            (unit_of(key), key, int(old is not None), old or b"", new) for key, old, new in swaps
+        ]
+        calls = [
+            (instance, indexes[start : start + _CALL_MAX_ROWS])
+            for instance, indexes in self._fleet().by_home(item[0] for item in items).items()
+            for start in range(0, len(indexes), _CALL_MAX_ROWS)
+        ]
+        answers = await write_all(
+            [(own, _SWAP_NOTES, [part for at in step for part in items[at]]) for own, step in calls]
+        )
+        stored = dict(zip(chain(*(step for _, step in calls)), chain(*answers), strict=True))
+        return [bool(stored[at]) for at in range(len(swaps))]
+
+    async def list_notes(
+        self, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[bytes], bytes | None]:
+        self._check_listing(page_token, limit)
+        return await _listing.in_buckets(self._fleet(), b"notes", page_token, limit)
 
     async def drop_expired(self, now_ms: int) -> None:
         for instance, units in self._buckets():
@@ -171,8 +198,8 @@ class RedisMessageStore(RedisStore, MessageStore):
                 if await instance.call(_EXPIRE, through_ms, _EXPIRE_STEP, *units) < _EXPIRE_STEP:
                     break
 
-    async def mark_archived(self, revisions: Sequence[tuple[bytes, int, int]], now_ms: int) -> None:
-        marks = [(unit_of(key), key + b"%d/%d" % (seq, number)) for key, seq, number in revisions]
+    async def mark_archived(self, stamps: Sequence[tuple[bytes, int, int]], now_ms: int) -> None:
+        marks = [(unit_of(key), key + b"%d/%d" % (seq, number)) for key, seq, number in stamps]
         await write_all(
             [
                 (instance, _MARK, [now_ms, *(part for at in indexes for part in marks[at])])
@@ -187,7 +214,7 @@ class RedisMessageStore(RedisStore, MessageStore):
                 due = await instance.call(_DUE, through_ms, _SCAN_STEP, *units)
                 for unit, mark, row in due:
                     archived = int(mark.rpartition(b"/")[2])
-                    is_current = row is not None and MESSAGES.one(row).revision <= archived
+                    is_current = row is not None and MESSAGES.one(row).stamp <= archived
                     arguments += unit, mark, row if is_current else b""
                 if arguments:
                     await instance.call(_DROP, *arguments)

@@ -1,6 +1,6 @@
 """Message records, for the message store and for the archive.
 
-A record's timestamp is its revision, so the highest wins whatever order the writes come in.
+A record's timestamp is its stamp, so the highest wins whatever order the writes come in.
 """
 
 import time
@@ -51,12 +51,12 @@ class History:
         outdated: list[Write] = []
         partitions: dict[tuple[bytes, int], list[Row]] = {}
         for record in records:
-            key, seq, stamp = record.conversation, record.seq, record.revision + 1
+            key, seq, stamp = record.conversation, record.seq, record.stamp + 1
             ttl = self._ttl(record)
             if record.body_size > _INLINE_BODY_MAX_BYTES:
                 large.append((_PUT_BODY, (ttl, stamp, encode(record), key, seq)))
                 record = replace(record, body=None)
-            elif record.revision:
+            elif record.stamp:
                 outdated.append((_PUT_BODY, (1, stamp, b"", key, seq)))
             place = key, seq >> BUCKET_BITS
             partitions.setdefault(place, []).append((ttl, stamp, encode(record), *place, seq))

@@ -29,7 +29,7 @@ from qim_store.scylla._cql import Cql, each, failing_as, pause, together
 from qim_store.scylla._listing import partitions
 from qim_store.scylla._markers import Marker, Markers
 from qim_store.scylla._recovery import Recovery
-from qim_store.scylla._registers import RACES_MAX, contended
+from qim_store.scylla._registers import RACES_MAX, Registers, contended
 from qim_store.scylla._store import ScyllaStore
 
 _FINISH_S = 1.0
@@ -47,6 +47,7 @@ class ScyllaMessageStore(ScyllaStore, MessageStore):
         super().attach(cql)
         self._rows = Conversations(cql, self._options.now_ms)
         self._markers = Markers(cql)
+        self._notes = Registers(cql, "note")
         self._recovery = Recovery(self._rows, self._markers)
         self._batch: dict[bytes, Seen] = {}  # the last loaded: guesses, which only a swap confirms
 
@@ -132,6 +133,26 @@ class ScyllaMessageStore(ScyllaStore, MessageStore):
         self._check_listing(page_token, limit)
         table = "conversation_sequence"
         rows, token = await partitions(self._cql, table, "name", page_token, limit)
+        return [name for (name,) in rows], token
+
+    async def notes(self, keys: Sequence[bytes]) -> Sequence[bytes | None]:
+        self.backend.check_open()
+        return [cell.value for cell in await self._notes.read_many(keys)]
+
+    async def swap_notes(
+        self, swaps: Sequence[tuple[bytes, bytes | None, bytes]]
+    ) -> Sequence[bool]:
+        self.backend.check_open()
+        cells = await self._notes.read_many([key for key, _, _ in swaps])
+        pairs = list(zip(cells, swaps, strict=True))
+        with failing_as(OutcomeUnknown):
+            return await each(lambda pair: self._notes.replace(pair[0], *pair[1]), pairs)
+
+    async def list_notes(
+        self, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[bytes], bytes | None]:
+        self._check_listing(page_token, limit)
+        rows, token = await partitions(self._cql, "note", "name", page_token, limit)
         return [name for (name,) in rows], token
 
     async def finish(self) -> None:

@@ -76,6 +76,16 @@ class Registers:
                     doubt = error
         raise doubt
 
+    async def replace(self, cell: Cell, name: bytes, expected: bytes | None, value: bytes) -> bool:
+        """Compare and set by value, from the cell as it was last read."""
+        for _ in range(RACES_MAX):
+            if cell.value != expected:
+                return False
+            stored, cell = await self.swap(name, cell, value)
+            if stored:
+                return True
+        raise contended()
+
 
 def _was_applied(token: bytes, before: Cell, now: Cell, doubt: OutcomeUnknown) -> bool:
     history = now.revision or b""

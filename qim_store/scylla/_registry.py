@@ -8,7 +8,7 @@ from qim_store._model.records import Codec, Record
 from qim_store.contracts import Lease, ShardRegistry
 from qim_store.scylla._cql import STORE, Cql, each
 from qim_store.scylla._entries import wall_ms
-from qim_store.scylla._registers import RACES_MAX, Register, Registers, contended
+from qim_store.scylla._registers import Register, Registers
 from qim_store.scylla._store import ScyllaStore
 
 _ATTEND = f"UPDATE $.attendance USING TTL ? SET until_ms = ? WHERE store = {STORE} AND owner = ?"
@@ -85,13 +85,7 @@ class ScyllaRegistry(ScyllaStore, ShardRegistry):
     async def swap_fact(self, name: str, expected: bytes | None, value: bytes) -> bool:
         self.backend.check_open()
         cell = await self._registers.read(_fact(name))
-        for _ in range(RACES_MAX):
-            if cell.value != expected:
-                return False
-            stored, cell = await self._registers.swap(_fact(name), cell, value)
-            if stored:
-                return True
-        raise contended()
+        return await self._registers.replace(cell, _fact(name), expected, value)
 
     def _row_of(self, name: str) -> Register[Leases]:
         number = name.rpartition("/")[2]

@@ -34,6 +34,7 @@ TABLES = {
         _BRIEF,
     ),
     "conversation_sequence": (_REGISTER, _LEVELED),
+    "note": (_REGISTER, _LEVELED),
     "message_commit": (
         "store bigint, sender blob, name blob, claim blob, PRIMARY KEY ((store, sender), name)",
         _BRIEF,

@@ -58,6 +58,12 @@ INTENT = _conversations.Intent(
 )
 INTENT_HEX = "97 01 c4016e 90 02 80 c0 c40175"
 GOLDEN = [
+    (records.Policy(default_ms=2, custom_ms=3, held=True), "94 01 02 03 c3"),
+    (
+        records.Inbox(marks={b"c": records.ChatMarks(pinned=True, hidden_through=2)}),
+        "92 01 81 c40163 95 01 c3 c2 c2 02",
+    ),
+    (records.ChatMarks(muted=True), "95 01 c2 c3 c2 c0"),
     (ArchivePoint(batches=2, offset=3, token=b"t"), "94 01 02 03 c40174"),
     (Marks(marks=[ProgressMark(2, [3])]), "92 01 91 93 01 02 9103"),
     (CQL_BUCKET, CQL_BUCKET_HEX),
@@ -102,9 +108,12 @@ GOLDEN = [
             state=State.EDITED,
             revision=9,
             edited_ms=10,
+            held=True,
+            due_ms=11,
+            rewrites=12,
         ),
-        "dc0015 01 c40163 03 c4016d cf7fffffffffffffff c4016b 01 a174 cf0000018bcfe56800 04 05"
-        "c3 920607 c0 c4027b7d c2 08 c40162 02 09 0a",
+        "dc0018 01 c40163 03 c4016d cf7fffffffffffffff c4016b 01 a174 cf0000018bcfe56800 04 05"
+        "c3 920607 c0 c4027b7d c2 08 c40162 02 09 0a c3 0b 0c",
     ),
     (
         records.Head(
@@ -117,8 +126,9 @@ GOLDEN = [
             shared_history=True,
             origin=b"o",
             owner=7,
+            mention_only=True,
         ),
-        "9a 01 02 03 04 c40161 05 06 c3 c4016f 07",
+        "9c 01 02 03 04 c40161 05 06 c3 c4016f 07 c3 c2",
     ),
     (
         records.Claim(conversation=b"c", fingerprint=b"f", message_id=b"m", seq=2, expires_ms=3),

@@ -1,6 +1,6 @@
 #!lua flags=no-cluster,allow-oom
--- Note which revisions the archive has. It runs on a full server too, which only this can empty.
--- Arguments: the time, then for each message its unit, and its conversation, seq and revision.
+-- Note which stamps the archive has. It runs on a full server too, which only this can empty.
+-- Arguments: the time, then for each message its unit, and its conversation, seq and stamp.
 --#include basics
 --#include guard
 

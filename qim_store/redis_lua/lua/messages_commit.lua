@@ -42,6 +42,7 @@ local function store_messages(chat, list)
       chat.messages = chat.messages + 1
     else
       call('HDEL', key_of(chat, 'large'), seq)
+      call('ZREM', chat.bucket .. 'expiring', chat.name .. seq)
     end
     call('ZADD', list.key, seq, record)
     if whole ~= '' then call('HSET', key_of(chat, 'large'), seq, whole) end

@@ -12,6 +12,7 @@ from qim_store.testing.contracts.mailbox_scans import MailboxScanSuite
 from qim_store.testing.contracts.mailbox_steps import MailboxStepSuite
 from qim_store.testing.contracts.materializer import MaterializerSuite
 from qim_store.testing.contracts.messages import MessageStoreSuite
+from qim_store.testing.contracts.notes import NoteSuite
 from qim_store.testing.contracts.registry import RegistrySuite
 from qim_store.testing.contracts.sessions import SessionStoreSuite
 
@@ -29,6 +30,7 @@ class ContractSuites(
     MaterializerSuite,
     MessageStoreSuite,
     ListingSuite,
+    NoteSuite,
     SessionStoreSuite,
     CommitLogSuite,
     RegistrySuite,

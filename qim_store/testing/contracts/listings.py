@@ -17,7 +17,7 @@ Listing = Callable[[bytes | None, int], Awaitable[tuple[Sequence[T], bytes | Non
 _LAST_TENANT = 2**63 - 1
 
 
-async def _listed(listing: Listing[T], limit: int) -> set[T]:
+async def listed(listing: Listing[T], limit: int) -> set[T]:
     with unbroken():
         items, token = await listing(None, limit)
         found = set(items)
@@ -45,8 +45,8 @@ class ListingSuite(ContractSuite):
         await shard.store.truncate_before(0, trimmed, seq_at(1))
         owners = {(_LAST_TENANT, foreign), (0, trimmed), *((0, user) for user in others)}
 
-        assert await _listed(messages.list_conversations, 3) == {*chats, room}
-        assert await _listed(shard.store.list_mailboxes, 3) == owners
+        assert await listed(messages.list_conversations, 3) == {*chats, room}
+        assert await listed(shard.store.list_mailboxes, 3) == owners
 
         listing: Listing[Any]
         for listing in messages.list_conversations, shard.store.list_mailboxes:

@@ -6,12 +6,15 @@ from qim_store.testing.messenger.damage import DamageSuite
 from qim_store.testing.messenger.delivery import DeliverySuite
 from qim_store.testing.messenger.groups import GroupSuite
 from qim_store.testing.messenger.handles import HandleSuite
+from qim_store.testing.messenger.inbox import InboxSuite
 from qim_store.testing.messenger.lanes import LaneSuite
 from qim_store.testing.messenger.limits import LimitSuite
 from qim_store.testing.messenger.machine import ModelSuite
+from qim_store.testing.messenger.mentions import MentionOnlySuite
 from qim_store.testing.messenger.ordering import OrderSuite
 from qim_store.testing.messenger.paging import PagingSuite
 from qim_store.testing.messenger.results import ResultSuite
+from qim_store.testing.messenger.retention import RetentionSuite
 from qim_store.testing.messenger.retries import RetrySuite
 from qim_store.testing.messenger.revisions import RevisionSuite
 from qim_store.testing.messenger.sending import SendingSuite
@@ -36,6 +39,9 @@ class MessengerSuites(
     SendingSuite,
     PagingSuite,
     GroupSuite,
+    MentionOnlySuite,
+    InboxSuite,
+    RetentionSuite,
     WaitingSuite,
     ResultSuite,
     LimitSuite,

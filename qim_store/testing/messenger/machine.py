@@ -325,7 +325,9 @@ class ChatMachine(RuleBasedStateMachine):
 
     def _check_ack(self, oracle: Oracle, message: Outgoing, answer: SendAck | QimError) -> None:
         chat, key = message.conversation, str(message.client_message_id)
-        life_s = message.retention.total_seconds() if message.retention else math.inf
+        life_s = (
+            life.total_seconds() if isinstance(life := message.retention, timedelta) else math.inf
+        )
         post = Post(
             message.sender,
             str(message.body),

@@ -1,0 +1,161 @@
+"""Sending, editing and recalling."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from itertools import islice
+from time import monotonic
+from typing import Any, cast
+
+from qim_store._messenger.calls.base import Calls
+from qim_store._model import checks, ids, views
+from qim_store._model.commands import (
+    Outgoing,
+    Revise,
+    Send,
+    in_doubt,
+    prepare_send,
+)
+from qim_store._model.constants import SEND_MANY_MAX
+from qim_store._model.errors import (
+    OutcomeUnknown,
+    PayloadTooLarge,
+    QimError,
+)
+from qim_store._model.ids import ConversationId, MessageId
+from qim_store._model.planner import Outcome, Sent
+from qim_store._model.records import MessageRecord
+from qim_store._model.results import (
+    ClientMessageId,
+    Message,
+    RetentionClass,
+    SendAck,
+)
+from qim_store._pipeline.batcher import BATCH_MAX_BYTES, BATCH_MAX_ITEMS
+
+_TURN_S = 0.01  # of checking messages, before other tasks get a turn
+
+
+class Sending(Calls):
+    async def send(
+        self,
+        sender: int | None,
+        conversation: str,
+        body: str | bytes,
+        *,
+        client_message_id: ClientMessageId | None = None,
+        type: str = "text",
+        mentions: Iterable[int] = (),
+        reply_to: int | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        counts_as_unread: bool = True,
+        retention: timedelta | RetentionClass | None = None,
+    ) -> SendAck:
+        """Store a message. Once this returns, every present member will get it, once."""
+        self._core.check_usable()
+        message = Outgoing(
+            sender,
+            conversation,
+            body,
+            client_message_id=client_message_id,
+            type=type,
+            mentions=mentions,
+            reply_to=reply_to,
+            metadata=metadata,
+            counts_as_unread=counts_as_unread,
+            retention=retention,
+        )
+        command = self._prepare(message)
+        return self._ack(message, command, await self._commit(command, command.size))
+
+    async def send_many(self, messages: Iterable[Outgoing]) -> list[SendAck | QimError]:
+        """Answers in input order, and keeps that order within a conversation. Not atomic."""
+        self._core.check_usable()
+        if not checks.holds_items(messages) or isinstance(messages, Mapping):
+            raise checks.wrong_type("messages", "a list of qim_store.Outgoing", messages)
+        waiting = list(islice(messages, SEND_MANY_MAX + 1))
+        if len(waiting) > SEND_MANY_MAX:
+            raise PayloadTooLarge(f"send_many takes up to {SEND_MANY_MAX:,} messages; split them")
+        answers: list[SendAck | QimError] = []
+        while len(answers) < len(waiting):
+            answers += await self._send_some(waiting[len(answers) : len(answers) + BATCH_MAX_ITEMS])
+        return answers
+
+    async def edit(
+        self,
+        user: int,
+        conversation: str,
+        seq: int,
+        body: str | bytes,
+        *,
+        if_revision: int | None = None,
+    ) -> Message:
+        """Replace the body of one's own message. `if_revision` guards against a lost update."""
+        key, data = self._acting(user, conversation), checks.body(body)
+        if if_revision is not None:
+            checks.sequence("if_revision", if_revision)
+        checks.sequence("seq", seq)
+        command = Revise(
+            key, user, seq, data, isinstance(body, str), if_revision, self._not_after_ms
+        )
+        record = cast(MessageRecord, await self._commit(command, len(data)))
+        return views.message(record, user, ids.conversation_id(key))
+
+    async def recall(self, user: int, conversation: str, seq: int) -> None:
+        """Take back one's own message, leaving a tombstone. Repeating it changes nothing."""
+        key = self._acting(user, conversation)
+        await self._commit(Revise(key, user, checks.sequence("seq", seq)), 0)
+
+    def _prepare(self, message: Outgoing) -> Send:
+        key = message.client_message_id
+        if key is None:
+            key = self._core.new_client_message_id()
+        return prepare_send(self._tenant, message, key)
+
+    def _ack(self, message: Outgoing, command: Send, outcome: Outcome) -> SendAck:
+        assert isinstance(outcome, Sent)
+        return SendAck(
+            MessageId(outcome.message_id.hex()),
+            ConversationId(message.conversation),
+            outcome.seq,
+            command.client_message_id,
+            outcome.duplicate,
+            self._core.durability,
+        )
+
+    async def _send_some(self, messages: list[Outgoing]) -> list[SendAck | QimError]:
+        """Answers for as many of the first as make one batch."""
+        prepared: list[Send | QimError] = []
+        size, turn_ends = 0, monotonic() + _TURN_S
+        for message in messages:
+            if monotonic() >= turn_ends:
+                await asyncio.sleep(0)
+                turn_ends = monotonic() + _TURN_S
+            try:
+                if not isinstance(message, Outgoing):
+                    raise checks.wrong_type("each message", "a qim_store.Outgoing", message)
+                prepared.append(command := self._prepare(message))
+                size += command.size
+            except QimError as error:
+                prepared.append(error.with_traceback(None))  # or each would keep its frames
+            if size >= BATCH_MAX_BYTES:
+                break
+        commands = [command for command in prepared if isinstance(command, Send)]
+        try:
+            if not commands:
+                await asyncio.sleep(0)
+            batcher = self._core.pipeline.commands
+            outcomes = iter(await batcher.submit(commands, size) if commands else ())
+        except OutcomeUnknown as error:
+            outcomes = iter([in_doubt(command, error) for command in commands])
+        except QimError as error:
+            outcomes = iter([error] * len(commands))
+        answers: list[SendAck | QimError] = []
+        for message, entry in zip(messages, prepared, strict=False):
+            if isinstance(entry, QimError):
+                answers.append(entry)
+            elif isinstance(outcome := next(outcomes), QimError):
+                answers.append(outcome)
+            else:
+                answers.append(self._ack(message, entry, outcome))
+        return answers

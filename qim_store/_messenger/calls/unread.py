@@ -1,0 +1,72 @@
+"""Read positions, unread counts, and what a user has set on a conversation."""
+
+from collections.abc import Iterable
+
+from qim_store._messenger import conversations, inbox, messages
+from qim_store._messenger.calls.base import Calls
+from qim_store._model import checks, visibility
+from qim_store._model import users as packing
+from qim_store._model.constants import PAGE_MAX_ITEMS
+from qim_store._model.inbox import NO_MARKS
+from qim_store._model.results import (
+    InboxState,
+    Unread,
+)
+
+
+class Unreads(Calls):
+    async def unread(self, user: int, conversation: str) -> Unread:
+        _, unread = await messages.read_state(self._core, user, self._acting(user, conversation))
+        return unread
+
+    async def mark_read(self, user: int, conversation: str, seq: int) -> None:
+        """Move the read position forward to `seq`, or to the newest message if that is lower.
+
+        It also ends `marked_unread`.
+        """
+        key = self._acting(user, conversation)
+        checks.identifier("seq", seq)
+        access = await messages.access_of(self._core.stores.messages, user, key)
+        await self._core.pipeline.reads.submit([(key, user, min(seq, access.newest_seq()))], 0)
+        if (await inbox.marks_of(self._core, self._tenant, user)).get(key, NO_MARKS).marked_unread:
+            await inbox.update(self._core, user, access, {"marked_unread": False})
+
+    async def unread_total(self, user: int) -> Unread:
+        """For the badge. Hidden conversations add nothing, and muted ones only mentions."""
+        self._core.check_usable()
+        return await conversations.unread_total(
+            self._core, self._tenant, checks.identifier("user", user)
+        )
+
+    async def read_positions(
+        self, user: int, conversation: str, *, users: Iterable[int] | None = None
+    ) -> dict[int, int]:
+        """For receipts: how far each present member has read, or those of them among `users`."""
+        key = self._acting(user, conversation)
+        wanted = None if users is None else checks.user_list("users", users, PAGE_MAX_ITEMS)
+        if not packing.contains(roster := await self._roster(key), user):
+            raise visibility.not_a_member(user, key)
+        if wanted is not None:
+            roster = packing.intersection(roster, packing.pack(*wanted))
+        if (count := packing.count(roster)) > PAGE_MAX_ITEMS:
+            raise checks.too_large("this group", count, PAGE_MAX_ITEMS, "members", "Pass users=.")
+        members = packing.unpack(roster).tolist()
+        positions = await self._core.stores.sessions.read_positions([(key, own) for own in members])
+        return dict(zip(members, positions, strict=True))
+
+    async def update_inbox(
+        self,
+        user: int,
+        conversation: str,
+        *,
+        pinned: bool | None = None,
+        muted: bool | None = None,
+        hidden: bool | None = None,
+        marked_unread: bool | None = None,
+    ) -> InboxState:
+        """Set those that are given, and tell the user's devices. A new message ends `hidden`."""
+        key = self._acting(user, conversation)
+        given = {"pinned": pinned, "muted": muted, "hidden": hidden, "marked_unread": marked_unread}
+        changes = {name: checks.flag(name, on) for name, on in given.items() if on is not None}
+        access = await messages.access_of(self._core.stores.messages, user, key)
+        return await inbox.update(self._core, user, access, changes)
