@@ -99,7 +99,7 @@ class MessageStore(Store, ABC):
     ) -> Sequence[bool]:
         """Compare and set each (key, expected, value), by itself. Durable on return.
 
-        No two share a key. A key has up to 255 bytes and a value up to 1 MiB, and may be empty.
+        No two share a key. A key has 1 to 250 bytes, and a value from none to 1 MiB.
         After False, `notes` shows the value that stood in the way, or a later one.
         """
 

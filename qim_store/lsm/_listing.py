@@ -9,7 +9,7 @@ from qim_store.contracts._listing import open_token, seal_token
 from qim_store.lsm._engine import Engine
 from qim_store.lsm._version import Tree
 
-_PAST_EVERY_KEY = b"\xff" * 256
+_PAST_EVERY_KEY = b"\xff" * 251
 _decode = msgspec.msgpack.Decoder(tuple[list[bytes]]).decode
 
 

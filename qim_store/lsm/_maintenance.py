@@ -111,7 +111,7 @@ class Maintenance:
                 await asyncio.shield(task)
             except _Stopped:
                 raise _closed() from None
-            left = left - len(runs) + 1 if left > len(runs) else 0
+            left = left - _policy.MAX_INPUTS + 1 if left > _policy.MAX_INPUTS else 0
 
     async def _oldest_free(self, tree: Tree, count: int) -> Sequence[Run]:
         self._awaited = tree

@@ -41,10 +41,10 @@ async def read_everything(im, cursors, retries):
 
 
 def as_of(expected, found):
-    """`found`, without the fields that messages have gained since `expected` was written."""
+    """`found`, without the fields that results have gained since `expected` was written."""
     if isinstance(expected, list) and isinstance(found, list) and len(expected) == len(found):
         return list(map(as_of, expected, found))
     if isinstance(expected, dict) and isinstance(found, dict):
-        names = found.keys() & expected.keys() if "message_id" in found else found
+        names = found.keys() & expected.keys() if "conversation_id" in found else found
         return {name: as_of(expected.get(name), found[name]) for name in names}
     return found

@@ -8,7 +8,7 @@ from qim_store.testing.contracts.listings import listed
 
 class NoteSuite(ContractSuite):
     async def test_each_note_changes_by_compare_and_set(self, storage: Storage) -> None:
-        one, other = b"\xff" * 255, b"\0"
+        one, other = b"\xff" * 250, b"\0"
         store, large = storage.stores.messages, bytes(1 << 20)
         assert list(await store.swap_notes([(one, None, b""), (other, b"", b"x")])) == [True, False]
         assert list(await store.notes([other, one, one])) == [None, b"", b""]
