@@ -221,7 +221,15 @@ def test_golden_bytes(record: Record, stored: bytes) -> None:
 
 
 def test_the_numbers_of_stored_enums() -> None:
-    assert Kind.__members__ == {"MESSAGE": 0, "EDIT": 1, "RECALL": 2, "MEMBERSHIP": 3, "READ": 4, "INBOX": 5, "HOLD": 6}
+    assert Kind.__members__ == {
+        "MESSAGE": 0,
+        "EDIT": 1,
+        "RECALL": 2,
+        "MEMBERSHIP": 3,
+        "READ": 4,
+        "INBOX": 5,
+        "HOLD": 6,
+    }
     assert State.__members__ == {"NORMAL": 0, "RECALLED": 1, "EDITED": 2, "DELETED": 3}
     assert KeyType.__members__ == {"STR": 0, "BYTES": 1, "UUID": 2}
     assert Phase.__members__ == {"JOINING": 0, "MOVING": 1, "READY": 2}

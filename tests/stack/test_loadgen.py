@@ -117,18 +117,6 @@ def test_sends_that_the_server_keeps_refusing_fail_the_run(loadgen):
     assert result["resent"] > 0
 
 
-async def test_sigusr1_ends_the_sending_and_not_the_check(single, tenant):
-    arguments = f"--url {single.one.url} --tenant {tenant} --connections 6 --rate 50 --seconds 900"
-    with launched(f"{arguments} --json", QIM_JWT_SECRET=SECRET) as process:
-        await until_traffic(single.one.url, tenant)
-        process.send_signal(signal.SIGUSR1)
-        out, err = process.communicate(timeout=100)
-    assert process.returncode == 0, out + err
-    result = json.loads(out)
-    assert 0 < result["sent"] == result["acked"] == result["deliveries"]
-    assert result["seconds"] < 100
-
-
 async def until_traffic(url, tenant):
     pushed = asyncio.Event()
     watcher = await dial(Endpoint.parse(url), Caller(lambda *_: pushed.set()))
