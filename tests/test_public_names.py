@@ -31,8 +31,8 @@ CONTRACTS = """
 MESSENGER = """
     add_members backup close conversations create_group edit history listen mark_read members
     recall remove_members send send_many settle stats sync tenant unread
-    delete_message erase_user get_messages hold purge read_positions release_hold retention_policy
-    set_retention_policy unread_total update_inbox
+    changes delete_message erase_user get_messages hold purge read_positions release_hold
+    retention_policy set_retention_policy unread_total update_inbox
 """
 
 

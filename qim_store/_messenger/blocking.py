@@ -163,6 +163,7 @@ class BlockingMessenger:
     recall = _blocking(Messenger.recall)
     settle = _blocking(Messenger.settle)
     sync = _blocking(Messenger.sync)
+    changes = _blocking(Messenger.changes)
     history = _blocking(Messenger.history)
     conversations = _blocking(Messenger.conversations)
     unread = _blocking(Messenger.unread)

@@ -44,6 +44,7 @@ class Core:
             now_ms=self._clock_ms,
             dedup_window_ms=self._settings.dedup_window_ms,
             mailbox_retention_ms=self._settings.backend.mailbox_retention_ms,
+            changes_retention_ms=self._settings.changes_retention_ms,
             archive_after_ms=self._settings.archive_after_ms,
         )
         self._loop = asyncio.get_running_loop()

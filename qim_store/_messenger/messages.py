@@ -11,8 +11,8 @@ from qim_store._model.constants import (
     UNREAD_SCAN_BUDGET,
 )
 from qim_store._model.errors import PayloadTooLarge
-from qim_store._model.records import MessageRecord, State
-from qim_store._model.results import HistoryPage, Message, Unread
+from qim_store._model.records import CommitEvent, MessageRecord, State
+from qim_store._model.results import Event, HistoryPage, Message, Unread
 from qim_store._model.visibility import Access, Span
 from qim_store.contracts import MessageStore
 
@@ -143,6 +143,24 @@ async def without_hidden_edits(
         return record if access is None or access.sees(record.seq) else visibility.withheld(record)
 
     return list(map(shown, records))
+
+
+async def events_of(
+    core: Core, entries: Sequence[CommitEvent], reader: int, *, sees_all: bool = False
+) -> list[Event]:
+    """With their messages as they are now, for as many as fit in a page."""
+    store = core.stores.messages
+    refs = [(e.conversation, e.seq) for e in entries if e.kind in views.MESSAGE_KINDS]
+    found = iter(await store.get(refs) if refs else ())
+    aligned = [next(found) if entry.kind in views.MESSAGE_KINDS else None for entry in entries]
+    records = await with_bodies(core, aligned)
+    if not sees_all:
+        records = await without_hidden_edits(store, reader, records)
+    now_ms = core.now_ms()
+    return [
+        views.event(entry, record, reader, now_ms)
+        for entry, record in zip(entries, records, strict=False)
+    ]
 
 
 async def history(

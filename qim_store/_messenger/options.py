@@ -11,6 +11,7 @@ from msgspec import Struct
 from qim_store._model import checks, hlc
 from qim_store._model.constants import (
     ARCHIVE_AFTER_DAYS,
+    CHANGES_RETENTION_DAYS,
     CLIENT_DEDUP_TTL_SECONDS,
     MAILBOX_MAX_ENTRIES_LIMIT,
     MAILBOX_RETENTION_DAYS,
@@ -35,6 +36,7 @@ class Options(StoreOptions, total=False):
     messages: str | None
     archive: str | None
     archive_after: timedelta
+    changes_retention: timedelta
     ids: type
     workers: bool
     dedup_window: timedelta
@@ -47,6 +49,7 @@ class Settings(Struct, frozen=True):
     messages_url: StoreUrl | None
     archive_url: StoreUrl | None
     archive_after_ms: int
+    changes_retention_ms: int
     backend: BackendOptions
     workers: bool
     dedup_window_ms: int
@@ -59,6 +62,7 @@ def settings(url: object, options: Options) -> Settings:
         raise ConfigError("ids must be int, the only kind of id that this version stores")
     log, messages, archive = options.get("log"), options.get("messages"), options.get("archive")
     hot = options.get("archive_after", timedelta(days=ARCHIVE_AFTER_DAYS))
+    kept = options.get("changes_retention", timedelta(days=CHANGES_RETENTION_DAYS))
     window = options.get("dedup_window", timedelta(seconds=CLIENT_DEDUP_TTL_SECONDS))
     try:
         return Settings(
@@ -67,6 +71,7 @@ def settings(url: object, options: Options) -> Settings:
             None if messages is None else StoreUrl.parse(messages),
             None if archive is None else StoreUrl.parse(archive),
             0 if hot == timedelta(0) else checks.duration_ms("archive_after", hot),
+            0 if kept == timedelta(0) else checks.duration_ms("changes_retention", kept),
             _backend_options(options),
             checks.flag("workers", options.get("workers", True)),
             checks.duration_ms("dedup_window", window),

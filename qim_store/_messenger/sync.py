@@ -3,11 +3,11 @@
 import asyncio
 import time
 from contextlib import suppress
+from operator import attrgetter
 
 from qim_store._messenger.core import Core
 from qim_store._messenger.inbox import with_states
-from qim_store._messenger.messages import with_bodies, without_hidden_edits
-from qim_store._model import views
+from qim_store._messenger.messages import events_of
 from qim_store._model.errors import LaneNotReady
 from qim_store._model.records import EVENTS
 from qim_store._model.results import EventKind, SyncPage
@@ -15,6 +15,7 @@ from qim_store._pipeline.materializer import MailboxPullRequest
 from qim_store._pipeline.signals import wait_for_event
 from qim_store.contracts import MailboxPage, unbroken
 
+_INBOX, _kind_of = EventKind.INBOX, attrgetter("kind")
 _POLL_S = 0.25  # when nothing will say that there is news
 _RECHECK_S = 30.0  # when something will, unless the shard changes hands
 _HANDOVER_PAUSES_S = 0.01, 0.02, 0.04, 0.08, 0.16, 0.32
@@ -34,17 +35,8 @@ async def _sync(core: Core, request: MailboxPullRequest, wait_s: float) -> SyncP
             raise
         page = await _pull_after_handover(core, request)
     entries = EVENTS.many([entry.payload for entry in page.entries])
-    refs = [(e.conversation, e.seq) for e in entries if e.kind in views.MESSAGE_KINDS]
-    messages = core.stores.messages
-    found = iter(await messages.get(refs) if refs else ())
-    aligned = [next(found) if entry.kind in views.MESSAGE_KINDS else None for entry in entries]
-    records = await without_hidden_edits(messages, user, await with_bodies(core, aligned))
-    now_ms = core.now_ms()
-    events = [
-        views.event(entry, record, user, now_ms)
-        for entry, record in zip(entries, records, strict=False)
-    ]
-    if len(refs) < len(entries) and any(event.kind is EventKind.INBOX for event in events):
+    events = await events_of(core, entries, user)
+    if _INBOX in map(_kind_of, events):
         events = await with_states(core, tenant, user, events)
     position, has_more = page.covered_through_seq, page.has_more
     if len(events) < len(entries):

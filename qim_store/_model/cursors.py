@@ -36,6 +36,10 @@ def conversations_scope(tenant: int, user: int, device: bytes) -> bytes:
     return _USER_SCOPE.pack(b"c", tenant, user) + device
 
 
+def changes_scope(tenant: int) -> bytes:
+    return b"f" + tenant.to_bytes(8)
+
+
 def members_scope(conversation: bytes) -> bytes:
     return b"g" + conversation
 

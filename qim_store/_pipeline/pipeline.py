@@ -47,6 +47,7 @@ class Pipeline:
         now_ms: Callable[[], int],
         dedup_window_ms: int,
         mailbox_retention_ms: int | None,
+        changes_retention_ms: int,
         archive_after_ms: int,
     ) -> None:
         self.identity = owner = os.urandom(IDENTITY_BYTES)
@@ -57,7 +58,7 @@ class Pipeline:
         self._closed = False
         self._has_workers = False
         self.ids = IdSource(stores.registry, owner, now_ms)
-        self._retention = Retention(stores, now_ms, mailbox_retention_ms)
+        self.retention = Retention(stores, now_ms, mailbox_retention_ms, changes_retention_ms)
         self.rosters = Rosters(stores.messages)
         self.watchers = MailboxWatchers()
         self._listener: DeliveryListener | None = None
@@ -239,8 +240,8 @@ class Pipeline:
     async def _keep_house(self, _: Lease) -> None:
         chores: list[Callable[[], Awaitable[object]]] = [
             self._committer.recover,
-            self._retention.trim_logs,
-            partial(self._retention.forget_progress, self._drain),
+            self.retention.trim_logs,
+            partial(self.retention.forget_progress, self._drain),
             *(backend.tidy for backend in self._stores.backends()),
         ]
         while True:

@@ -1,6 +1,6 @@
 """Lets go of log records and dispatch progress that nothing can need again."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from qim_store._model.constants import (
     DISPATCH_PROGRESS_RETENTION_MILLIS,
@@ -14,7 +14,7 @@ from qim_store._pipeline.sharing import for_each
 from qim_store._pipeline.stores import Stores
 from qim_store.contracts import OUTBOX
 
-_MARK, _TRIM_MARKS = "progress-mark", "trim-marks"
+_MARK, _TRIM_MARKS, _OUTBOX_MARKS = "progress-mark", "shard-marks", "outbox-marks"
 _MARKS_IN_A_WINDOW = 8
 
 
@@ -34,33 +34,43 @@ _MARKS, _MARK_LISTS = Codec(ProgressMark), Codec(Marks)
 
 class Retention:
     def __init__(
-        self, stores: Stores, now_ms: Callable[[], int], mailbox_retention_ms: int | None
+        self,
+        stores: Stores,
+        now_ms: Callable[[], int],
+        mailbox_retention_ms: int | None,
+        changes_retention_ms: int,
     ) -> None:
         self._stores = stores
         self._now_ms = now_ms
+        self._outbox_window_ms = max(stores.log.replay_window_ms, changes_retention_ms)
         # Short-lived mailboxes should not leave a week of progress behind them.
         window_ms = max(mailbox_retention_ms or ID_LIMIT, DISPATCH_PROGRESS_RETENTION_MIN_MILLIS)
-        # But an event that the outbox still keeps may be fanned out again.
-        kept_ms = stores.log.replay_window_ms * (_MARKS_IN_A_WINDOW + 2) // _MARKS_IN_A_WINDOW
+        # But where a log is replayed, an event that the outbox keeps may be fanned out again.
+        kept_ms = self._outbox_window_ms if stores.log.replay_window_ms else 0
+        kept_ms = kept_ms * (_MARKS_IN_A_WINDOW + 2) // _MARKS_IN_A_WINDOW
         self._replay_window_ms = max(min(window_ms, DISPATCH_PROGRESS_RETENTION_MILLIS), kept_ms)
 
     async def trim_logs(self) -> None:
-        """Below each stream's slowest consumer, as of the log's replay window ago."""
-        log, streams = self._stores.log, range(OUTBOX, self._stores.mailboxes.shards)
-        if not log.replay_window_ms:
+        """Below each stream's slowest consumer, and below where it ended a window ago."""
+        shards = range(self._stores.mailboxes.shards)
+        await self._trim_after(shards, self._stores.log.replay_window_ms, _TRIM_MARKS)
+        await self._trim_after([OUTBOX], self._outbox_window_ms, _OUTBOX_MARKS)
+
+    async def _trim_after(self, streams: Sequence[int], window_ms: int, fact: str) -> None:
+        if not window_ms:
             await for_each(self._trim, streams)
             return
-        registry, now_ms = self._stores.registry, self._now_ms()
-        stored = await registry.fact(_TRIM_MARKS)
+        log, registry, now_ms = self._stores.log, self._stores.registry, self._now_ms()
+        stored = await registry.fact(fact)
         marks = [] if stored is None else _MARK_LISTS.one(stored).marks
-        if marks and now_ms - marks[-1].at_ms < log.replay_window_ms / _MARKS_IN_A_WINDOW:
+        if marks and now_ms - marks[-1].at_ms < window_ms / _MARKS_IN_A_WINDOW:
             return
-        due = [mark for mark in marks if now_ms - mark.at_ms >= log.replay_window_ms]
+        due = [mark for mark in marks if now_ms - mark.at_ms >= window_ms]
         if due:
             limits = dict(zip(streams, due[-1].log_offsets, strict=True))
             await for_each(lambda stream: self._trim(stream, limits[stream]), streams)
         latest = ProgressMark(now_ms, [own.end for own in await for_each(log.bounds, streams)])
-        await registry.swap_fact(_TRIM_MARKS, stored, encode(Marks([*marks[len(due) :], latest])))
+        await registry.swap_fact(fact, stored, encode(Marks([*marks[len(due) :], latest])))
 
     async def _trim(self, stream: int, limit: int = ID_LIMIT) -> None:
         stores = self._stores

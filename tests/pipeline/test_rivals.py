@@ -141,7 +141,7 @@ class TestStaleOwners(OnEachLayout):
         heir = await harness.second_writer(im)
         await heir.send(1, CHAT, "b")
         await heir.settle()
-        await Retention(stores, im._core.now_ms, None).trim_logs()
+        await Retention(stores, im._core.now_ms, None, 0).trim_logs()
         assert (await stores.log.bounds(OUTBOX)).first == 2
 
         await heir._core.pipeline.close()

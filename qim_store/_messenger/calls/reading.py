@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import suppress
 from itertools import islice
 
-from qim_store._messenger import conversations, messages, sync
+from qim_store._messenger import changes, conversations, messages, sync
 from qim_store._messenger.calls.base import Calls
 from qim_store._model import checks
 from qim_store._model.constants import PAGE_MAX_ITEMS
@@ -48,6 +48,14 @@ class Reading(Calls):
             page = await self._next_page(user, cursor, device)
             cursor = page.cursor
             yield page
+
+    async def changes(
+        self, cursor: str | None = None, *, limit: int = 200, wait: float = 0
+    ) -> SyncPage:
+        """All that the tenant has committed after `cursor`. An event may come again."""
+        self._core.check_usable()
+        limit, wait_s = checks.page_limit("limit", limit), checks.seconds("wait", wait)
+        return await changes.changes(self._core, self._tenant, cursor, limit, wait_s)
 
     async def history(
         self,

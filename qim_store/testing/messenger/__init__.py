@@ -1,6 +1,7 @@
 """Tests of the messenger: a module for each guarantee, and for each part of the API."""
 
 from qim_store.testing.messenger.bad_input import BadInputSuite
+from qim_store.testing.messenger.changes import ChangesSuite
 from qim_store.testing.messenger.cursors import CursorSuite
 from qim_store.testing.messenger.damage import DamageSuite
 from qim_store.testing.messenger.delivery import DeliverySuite
@@ -41,6 +42,7 @@ class MessengerSuites(
     GroupSuite,
     MentionOnlySuite,
     InboxSuite,
+    ChangesSuite,
     RetentionSuite,
     WaitingSuite,
     ResultSuite,

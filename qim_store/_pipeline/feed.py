@@ -1,0 +1,99 @@
+"""One tenant's events, read from the outbox by signed cursor."""
+
+import asyncio
+from time import monotonic
+
+from msgspec import Struct
+
+from qim_store._model import cursors
+from qim_store._model.errors import CursorExpired, CursorRebased, ReadinessFailed
+from qim_store._model.records import EVENTS, HOLD, CommitEvent
+from qim_store.contracts import OUTBOX, CommitLog, LogSlice
+
+_STEP = 1_024
+_SCAN_MAX = 20_000  # records of any tenant, in one call
+_NO_TOKEN = bytes(cursors.STRETCH_TOKEN_BYTES)
+
+
+class Found(Struct, frozen=True):
+    events: list[CommitEvent]
+    offsets: list[int]
+    next_offset: int
+    has_more: bool
+
+
+class Feed:
+    """Call it within `unbroken`. A cursor holds the next offset, and the last one's stretch."""
+
+    def __init__(self, log: CommitLog, signer: cursors.Signer, tenant: int) -> None:
+        self._log = log
+        self._signer = signer
+        self._scope = cursors.changes_scope(tenant)
+        self._prefix = tenant.to_bytes(8)
+
+    async def read(self, cursor: str | None, limit: int, wait_s: float) -> Found:
+        offset, deadline = await self._offset_of(cursor), monotonic() + wait_s
+        found: dict[bytes, tuple[CommitEvent, int]] = {}  # the outbox may hold an event twice
+        scanned, end = 0, (await self._log.bounds(OUTBOX)).end
+        while len(found) < limit and scanned < _SCAN_MAX:
+            is_waiting = offset >= end
+            if is_waiting and (found or monotonic() >= deadline):
+                break
+            try:
+                async with asyncio.timeout(deadline - monotonic() if is_waiting else None):
+                    batch = await self._log.read(OUTBOX, offset, _STEP)
+            except TimeoutError:
+                break
+            except ReadinessFailed:
+                if offset >= (first := (await self._log.bounds(OUTBOX)).first):
+                    raise
+                if cursor is not None or scanned:
+                    raise await self._expired(first) from None
+                offset = first
+                continue
+            offset, end = self._take(batch, found, limit), max(end, batch.offsets[-1] + 1)
+            scanned += len(batch.records)
+            await asyncio.sleep(0)
+        await self._log.barrier()  # a log shows records before they are durable
+        pairs = found.values()
+        return Found([event for event, _ in pairs], [at for _, at in pairs], offset, offset < end)
+
+    async def cursor_at(self, offset: int) -> str:
+        position = cursors.POSITION.pack(offset, await self._token_before(offset))
+        return self._signer.seal(self._scope, position)
+
+    def _take(
+        self, batch: LogSlice, found: dict[bytes, tuple[CommitEvent, int]], limit: int
+    ) -> int:
+        """Returns the next offset."""
+        for event, offset in zip(EVENTS.many(batch.records), batch.offsets, strict=True):
+            if event.conversation.startswith(self._prefix) and event.kind is not HOLD:
+                found.setdefault(event.event_id, (event, offset))
+                if len(found) == limit:
+                    break
+        return offset + 1
+
+    async def _offset_of(self, cursor: str | None) -> int:
+        first = (await self._log.bounds(OUTBOX)).first
+        if cursor is None:
+            return first
+        offset, token = cursors.POSITION.unpack(self._signer.unseal("cursor", self._scope, cursor))
+        if token != await self._token_before(offset):
+            raise CursorRebased(
+                "the store was restored or rolled back to before this cursor; what it had shown "
+                "may be gone, so start again from an export",
+                resume_cursor=await self.cursor_at(first),
+            )
+        if offset < first:
+            raise await self._expired(first)
+        return int(offset)
+
+    async def _token_before(self, offset: int) -> bytes:
+        return (offset and await self._log.stretch_token(OUTBOX, offset - 1)) or _NO_TOKEN
+
+    async def _expired(self, first: int) -> CursorExpired:
+        return CursorExpired(
+            "changes after this cursor are older than changes_retention, and gone; start again "
+            "from an export, or resume at the oldest that is kept",
+            resume_cursor=await self.cursor_at(first),
+        )
