@@ -91,6 +91,11 @@ class TieredMessages(MessageStore):
     async def members_at(self, conversation: bytes, version: int) -> bytes:
         return await self.hot.members_at(conversation, version)
 
+    async def list_transitions(
+        self, conversation: bytes, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[tuple[int, Sequence[Transition]]], bytes | None]:
+        return await self.hot.list_transitions(conversation, page_token, limit)
+
     async def list_conversations(
         self, page_token: bytes | None, limit: int
     ) -> tuple[Sequence[bytes], bytes | None]:

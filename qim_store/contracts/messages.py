@@ -79,6 +79,15 @@ class MessageStore(Store, ABC):
         """
 
     @abstractmethod
+    async def list_transitions(
+        self, conversation: bytes, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[tuple[int, Sequence[Transition]]], bytes | None]:
+        """About `limit` users who were ever in a group, each with all that `transitions` gives.
+
+        Paged as `list_conversations` is: in no order, and a user may be repeated.
+        """
+
+    @abstractmethod
     async def list_conversations(
         self, page_token: bytes | None, limit: int
     ) -> tuple[Sequence[bytes], bytes | None]:

@@ -23,6 +23,7 @@ from qim_store.contracts import (
     Transition,
     claim_blocks,
 )
+from qim_store.contracts._listing import open_token, seal_token
 from qim_store.lsm import _keys
 from qim_store.lsm._engine import Engine
 from qim_store.lsm._listing import page_of_keys
@@ -194,6 +195,20 @@ class LsmMessageStore(MessageStore):
                 return bytes(members)
             low = keys[-1] + b"\0"
             await asyncio.sleep(0)
+
+    async def list_transitions(
+        self, conversation: bytes, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[tuple[int, Sequence[Transition]]], bytes | None]:
+        self._check_listing(page_token, limit)
+        ids.check_keys([conversation])
+        prefix = _keys.TRANSITION + conversation
+        span = prefix + open_token(page_token, bytes, b""), prefix + _keys.END
+        (keys,) = await self._reader.scan(Tree.MESSAGES, [span], limit, keys=True)
+        names = sorted({key.removeprefix(prefix)[: users.USER_BYTES] for key in keys})
+        found = list(map(int.from_bytes, names))
+        histories = await self.transitions([(conversation, user) for user in found])
+        token = seal_token(names[-1] + _keys.END) if len(keys) == limit else None
+        return list(zip(found, histories, strict=True)), token
 
     async def list_conversations(
         self, page_token: bytes | None, limit: int

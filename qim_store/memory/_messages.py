@@ -115,6 +115,14 @@ class MemoryMessageStore(MessageStore):
                 members.append(user)
         return users.pack(*members)
 
+    async def list_transitions(
+        self, conversation: bytes, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[tuple[int, Sequence[Transition]]], bytes | None]:
+        self._check_listing(page_token, limit)
+        by_user = self._find(conversation).transitions
+        found, token = page_of(by_user, page_token, limit)
+        return [(user, list(by_user[user])) for user in found], token
+
     async def list_conversations(
         self, page_token: bytes | None, limit: int
     ) -> tuple[Sequence[bytes], bytes | None]:

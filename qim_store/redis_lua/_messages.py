@@ -25,6 +25,7 @@ from qim_store.contracts import (
     Transition,
     unbroken,
 )
+from qim_store.contracts._listing import open_token, seal_token
 from qim_store.redis_lua import _listing
 from qim_store.redis_lua import _message_codec as codec
 from qim_store.redis_lua._fleet import every, write_all
@@ -39,6 +40,7 @@ _LOAD, _RESERVE, _COMMIT = map(script, ("messages_load", "claims_reserve", "mess
 _CONFIRM, _UNPUBLISHED = script("messages_confirm"), script("messages_unpublished")
 _HEADS, _GET, _SCAN = map(script, ("messages_heads", "messages_get", "messages_scan"))
 _TRANSITIONS, _MEMBERS = script("members_transitions"), script("members_scan")
+_MEMBERS_LIST = script("members_list")
 _EXPIRE = script("messages_expire")
 _NOTES, _SWAP_NOTES = script("notes_get"), script("notes_swap")
 _MARK, _DUE, _DROP = map(script, ("archived_mark", "archived_due", "archived_drop"))
@@ -158,6 +160,20 @@ class RedisMessageStore(RedisStore, MessageStore):
                 parts.append(part)
                 if cursor == b"0":
                     return users.normalize(b"".join(parts))
+
+    async def list_transitions(
+        self, conversation: bytes, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[tuple[int, Sequence[Transition]]], bytes | None]:
+        self._check_listing(page_token, limit)
+        ids.check_keys([conversation])
+        unit, cursor = unit_of(conversation), open_token(page_token, int, 0)
+        call = self._fleet().home[unit].call
+        cursor, fields = await call(_MEMBERS_LIST, unit, conversation, cursor, limit)
+        found = [
+            (int.from_bytes(user, "little"), codec.unpack_transitions(joined))
+            for user, joined in zip(fields[::2], fields[1::2], strict=True)
+        ]
+        return found, seal_token(int(cursor)) if int(cursor) else None
 
     async def list_conversations(
         self, page_token: bytes | None, limit: int

@@ -16,6 +16,7 @@ _PUT_MEMBERS = f"UPDATE $.group_member SET transition = ? {_GROUP} AND user IN ?
 _PUT_CHANGE = f"UPDATE $.group_change SET joined = ?, users = ? {_GROUP} AND seq = ?"
 _PUT_ROSTER = f"UPDATE $.group_roster USING TIMESTAMP ? SET roster = ? {_GROUP}"
 _MEMBERS = f"SELECT user, transition FROM $.group_member {_GROUP} AND user IN ?"
+_USERS = f"SELECT user FROM $.group_member {_GROUP} AND user > ? LIMIT ?"
 _CHANGES = f"SELECT joined, users FROM $.group_change {_GROUP} AND seq > ? AND seq <= ?"
 _ROSTER = f"SELECT roster FROM $.group_roster {_GROUP}"
 
@@ -53,6 +54,10 @@ class Groups:
             for user, transition in rows:
                 found[group, user].append(TRANSITIONS.one(transition))
         return [found[pair] for pair in pairs]
+
+    async def users_after(self, group: bytes, after: int, limit: int) -> list[int]:
+        """Ascending, once for each transition."""
+        return [user for (user,) in await self._cql.read(_USERS, group, after, limit)]
 
     async def members_at(self, group: bytes, version: int) -> bytes:
         kept = _ROSTERS.many(row[0] for row in await self._cql.read(_ROSTER, group))

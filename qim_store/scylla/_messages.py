@@ -17,6 +17,7 @@ from qim_store.contracts import (
     MessageStore,
     Transition,
 )
+from qim_store.contracts._listing import open_token, seal_token
 from qim_store.scylla._conversations import (
     Conversation,
     Conversations,
@@ -126,6 +127,18 @@ class ScyllaMessageStore(ScyllaStore, MessageStore):
     async def members_at(self, conversation: bytes, version: int) -> bytes:
         self._check_keys([conversation])
         return await self._rows.groups.members_at(conversation, version)
+
+    async def list_transitions(
+        self, conversation: bytes, page_token: bytes | None, limit: int
+    ) -> tuple[Sequence[tuple[int, Sequence[Transition]]], bytes | None]:
+        self._check_listing(page_token, limit)
+        ids.check_keys([conversation])
+        groups = self._rows.groups
+        rows = await groups.users_after(conversation, open_token(page_token, int, -1), limit)
+        found = sorted(set(rows))
+        histories = await groups.transitions([(conversation, user) for user in found])
+        token = seal_token(found[-1]) if len(rows) == limit else None
+        return list(zip(found, histories, strict=True)), token
 
     async def list_conversations(
         self, page_token: bytes | None, limit: int

@@ -1,4 +1,4 @@
-"""`list_conversations` and `list_mailboxes`."""
+"""`list_conversations`, `list_mailboxes` and `list_transitions`."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
@@ -54,3 +54,32 @@ class ListingSuite(ContractSuite):
             for bad in (None, 0), (None, 10_001), ("token", 1), (b"\xc1", 1):
                 with pytest.raises(InvalidArgument):
                     await listing(*bad)
+
+    async def test_a_groups_transitions_are_listed_whole_for_each_user(self, shard: Shard) -> None:
+        messages = shard.storage.stores.messages
+        room, next_door, empty = (conversation_key(0, group(n)) for n in (7, 8, 9))
+        everyone = [0, *range(250, 400), 2**63 - 1]
+        for commit in (
+            changing(room, 0, 1, everyone, joined=True),
+            changing(room, 1, 2, everyone[::3], joined=False),
+            changing(room, 2, 3, everyone[::6], joined=True),
+            changing(next_door, 0, 1, [5], joined=True),
+        ):
+            assert all(await messages.commit([commit], NOW_MS))
+        await messages.barrier()
+        histories = await messages.transitions([(room, user) for user in everyone])
+
+        for key, wanted in (room, dict(zip(everyone, histories, strict=True))), (empty, {}):
+            with unbroken():
+                page, token = await messages.list_transitions(key, None, 20)
+                found = list(page)
+                while token is not None:
+                    page, token = await messages.list_transitions(key, token, 20)
+                    found += page
+            assert {user for user, _ in found} == wanted.keys()
+            assert all(list(own) == list(wanted[user]) for user, own in found)
+
+        bad: Any
+        for bad in (None, 0), ("token", 1), (b"\xc1", 1):
+            with pytest.raises(InvalidArgument):
+                await messages.list_transitions(room, *bad)
