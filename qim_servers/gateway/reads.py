@@ -81,7 +81,11 @@ class Reader:
         self, im: Messenger, login: Login, request: pb.PullSessionList, limit: int
     ) -> _Page:
         page = await im.conversations(
-            login.user, device=login.device, limit=limit, page_token=request.page_token or None
+            login.user,
+            device=login.device,
+            limit=limit,
+            page_token=request.page_token or None,
+            include_hidden=True,
         )
         batch = pb.SessionListBatch(next=page.next, cursor=page.cursor)
         for item in page.items:

@@ -53,6 +53,7 @@ export function typingLabel({ typists }) {
 
 /** What stands in for a body that is not text, or null if it is text. */
 export function placeholderOf(message) {
+  if (message.state === "DELETED") return "Message deleted";
   if (isGone(message)) return "Message recalled";
   if (message.text !== undefined) return message.text ? null : "Empty message";
   if (!message.binary) return "Content not available";

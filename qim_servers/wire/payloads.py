@@ -18,6 +18,7 @@ from qim_store import (
     Durability,
     Event,
     EventKind,
+    InboxState,
     InvalidArgument,
     Message,
     MessageId,
@@ -186,6 +187,8 @@ def pack_event(packed: pb.Event, event: Event) -> None:
         pack_message(packed.message, event.message)
         if event.mentioned:
             packed.mentioned = True
+    elif event.inbox is not None:
+        packed.inbox.CopyFrom(pb.Inbox(**event.inbox.to_dict()))
     else:
         packed.read_seq = event.read_seq or 0
         packed.added.extend(map(str, event.added))
@@ -205,6 +208,7 @@ def unpack_events(packed: Sequence[pb.Event]) -> list[Event]:
             event.read_seq if event.kind == pb.Event.READ else None,
             unpack_ids("added", event.added),
             unpack_ids("removed", event.removed),
+            _unpack_inbox(event.inbox) if event.kind == pb.Event.INBOX else None,
         )
         for event in packed
         if event.kind in _KINDS
@@ -222,6 +226,9 @@ def unpack_unread(packed: pb.Unread) -> Unread:
 def pack_session(packed: pb.Session, item: ConversationItem) -> None:
     packed.conversation_id, packed.read_seq = item.conversation_id, item.read_seq
     packed.unread.CopyFrom(pack_unread(item.unread))
+    packed.inbox.CopyFrom(pb.Inbox(**item.inbox.to_dict()))
+    if item.delivered_conversation_seq is not None:
+        packed.delivered_conversation_seq = item.delivered_conversation_seq
     if item.kind is ConversationKind.GROUP:
         packed.group_id = str(item.group_id)
     else:
@@ -239,7 +246,15 @@ def unpack_session(packed: pb.Session) -> ConversationItem:
         unpack_message(packed.last_message) if packed.HasField("last_message") else None,
         unpack_unread(packed.unread),
         packed.read_seq,
+        _unpack_inbox(packed.inbox),
+        packed.delivered_conversation_seq
+        if packed.HasField("delivered_conversation_seq")
+        else None,
     )
+
+
+def _unpack_inbox(packed: pb.Inbox) -> InboxState:
+    return InboxState(packed.pinned, packed.muted, packed.hidden, packed.marked_unread)
 
 
 def pack_time(moment: datetime) -> int:

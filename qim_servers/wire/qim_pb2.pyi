@@ -308,8 +308,20 @@ class RecallMessage(_message.Message):
     conversation_seq: int
     def __init__(self, conversation_id: _Optional[str] = ..., conversation_seq: _Optional[int] = ...) -> None: ...
 
+class Inbox(_message.Message):
+    __slots__ = ("pinned", "muted", "hidden", "marked_unread")
+    PINNED_FIELD_NUMBER: _ClassVar[int]
+    MUTED_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    MARKED_UNREAD_FIELD_NUMBER: _ClassVar[int]
+    pinned: bool
+    muted: bool
+    hidden: bool
+    marked_unread: bool
+    def __init__(self, pinned: bool = ..., muted: bool = ..., hidden: bool = ..., marked_unread: bool = ...) -> None: ...
+
 class Event(_message.Message):
-    __slots__ = ("id", "kind", "conversation_id", "actor", "message", "mentioned", "read_seq", "added", "removed")
+    __slots__ = ("id", "kind", "conversation_id", "actor", "message", "mentioned", "read_seq", "added", "removed", "inbox")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NO_KIND: _ClassVar[Event.Kind]
@@ -335,6 +347,7 @@ class Event(_message.Message):
     READ_SEQ_FIELD_NUMBER: _ClassVar[int]
     ADDED_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
+    INBOX_FIELD_NUMBER: _ClassVar[int]
     id: str
     kind: Event.Kind
     conversation_id: str
@@ -344,7 +357,8 @@ class Event(_message.Message):
     read_seq: int
     added: _containers.RepeatedScalarFieldContainer[str]
     removed: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., kind: _Optional[_Union[Event.Kind, str]] = ..., conversation_id: _Optional[str] = ..., actor: _Optional[str] = ..., message: _Optional[_Union[Message, _Mapping]] = ..., mentioned: bool = ..., read_seq: _Optional[int] = ..., added: _Optional[_Iterable[str]] = ..., removed: _Optional[_Iterable[str]] = ...) -> None: ...
+    inbox: Inbox
+    def __init__(self, id: _Optional[str] = ..., kind: _Optional[_Union[Event.Kind, str]] = ..., conversation_id: _Optional[str] = ..., actor: _Optional[str] = ..., message: _Optional[_Union[Message, _Mapping]] = ..., mentioned: bool = ..., read_seq: _Optional[int] = ..., added: _Optional[_Iterable[str]] = ..., removed: _Optional[_Iterable[str]] = ..., inbox: _Optional[_Union[Inbox, _Mapping]] = ...) -> None: ...
 
 class PullMailbox(_message.Message):
     __slots__ = ("cursor", "limit")
@@ -403,20 +417,24 @@ class Unread(_message.Message):
     def __init__(self, count: _Optional[int] = ..., exact: bool = ..., mentions: _Optional[int] = ...) -> None: ...
 
 class Session(_message.Message):
-    __slots__ = ("conversation_id", "peer", "group_id", "last_message", "unread", "read_seq")
+    __slots__ = ("conversation_id", "peer", "group_id", "last_message", "unread", "read_seq", "inbox", "delivered_conversation_seq")
     CONVERSATION_ID_FIELD_NUMBER: _ClassVar[int]
     PEER_FIELD_NUMBER: _ClassVar[int]
     GROUP_ID_FIELD_NUMBER: _ClassVar[int]
     LAST_MESSAGE_FIELD_NUMBER: _ClassVar[int]
     UNREAD_FIELD_NUMBER: _ClassVar[int]
     READ_SEQ_FIELD_NUMBER: _ClassVar[int]
+    INBOX_FIELD_NUMBER: _ClassVar[int]
+    DELIVERED_CONVERSATION_SEQ_FIELD_NUMBER: _ClassVar[int]
     conversation_id: str
     peer: str
     group_id: str
     last_message: Message
     unread: Unread
     read_seq: int
-    def __init__(self, conversation_id: _Optional[str] = ..., peer: _Optional[str] = ..., group_id: _Optional[str] = ..., last_message: _Optional[_Union[Message, _Mapping]] = ..., unread: _Optional[_Union[Unread, _Mapping]] = ..., read_seq: _Optional[int] = ...) -> None: ...
+    inbox: Inbox
+    delivered_conversation_seq: int
+    def __init__(self, conversation_id: _Optional[str] = ..., peer: _Optional[str] = ..., group_id: _Optional[str] = ..., last_message: _Optional[_Union[Message, _Mapping]] = ..., unread: _Optional[_Union[Unread, _Mapping]] = ..., read_seq: _Optional[int] = ..., inbox: _Optional[_Union[Inbox, _Mapping]] = ..., delivered_conversation_seq: _Optional[int] = ...) -> None: ...
 
 class PullSessionList(_message.Message):
     __slots__ = ("page_token", "limit")

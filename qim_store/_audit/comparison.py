@@ -17,6 +17,7 @@ from qim_store._model.records import (
     Head,
     Kind,
     MessageRecord,
+    State,
 )
 from qim_store.contracts import OUTBOX
 
@@ -88,11 +89,13 @@ class Comparison:
         self._rosters.add(event.previous_membership_version)
         own = record if event.kind is MESSAGE else None
         if own is not None:
-            audience = await self._recipients(own)
+            audience = allowed = await self._members(own)
         else:
-            audience = await reading.audience_of(self._audit.rosters, event)
+            audience = allowed = await reading.audience_of(self._audit.rosters, event)
+        if self._head and self._head.mention_only and event.kind is not MEMBERSHIP:
+            audience, allowed = rules.mention_only_audience(audience, event.actor, record)
         if holders != audience:
-            if strays := users.difference(holders, audience):
+            if strays := users.difference(holders, allowed):
                 self._found(DefectKind.STRAY_ENTRY, "it was not meant for this user", event, strays)
             if event.version <= self._due.version:
                 is_revision = event.kind not in (MESSAGE, MEMBERSHIP)
@@ -114,8 +117,13 @@ class Comparison:
             return
         if not is_held:
             owed = Owed(_NAMES[MESSAGE], record.seq, record.message_id)
-            await self._lacks(owed, await self._recipients(record))
-        if revisions < record.revision and record.sender is not None:
+            audience = await self._members(record)
+            if self._head and self._head.mention_only:
+                audience, _ = rules.mention_only_audience(audience, record.sender, record)
+            await self._lacks(owed, audience)
+        # With shared history, an author who has left is not told of a deletion.
+        is_told = not (self._head and self._head.shared_history and record.state is State.DELETED)
+        if revisions < record.revision and record.sender is not None and is_told:
             await self._check_unheld_revisions(record, users.pack(record.sender), revisions)
 
     async def _check_unheld_revisions(
@@ -148,7 +156,7 @@ class Comparison:
         if lacking:
             await self._absences.judge(owed, lacking)
 
-    async def _recipients(self, record: MessageRecord) -> bytes:
+    async def _members(self, record: MessageRecord) -> bytes:
         if ids.is_group(self._key):
             return await self._audit.rosters.at(self._key, record.membership_version)
         return ids.packed_participants(self._key)

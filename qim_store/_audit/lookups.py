@@ -4,7 +4,7 @@ from contextlib import aclosing
 from datetime import UTC, datetime
 from typing import Any
 
-from qim_store._audit import reading
+from qim_store._audit import reading, rules
 from qim_store._audit.reading import Stage
 from qim_store._model import checks, commands, ids, routing, users, visibility
 from qim_store._model.constants import CONVERSATION_SEQ_LIMIT
@@ -90,6 +90,9 @@ async def locate(
     key = record.conversation
     if ids.is_group(key):
         audience = await stores.messages.members_at(key, record.membership_version)
+        (head,) = await stores.messages.heads([key])
+        if head is not None and head.mention_only:
+            audience, _ = rules.mention_only_audience(audience, record.sender, record)
         asked: tuple[int, ...] = () if user is None else (user,)
     else:
         audience = ids.packed_participants(key)
@@ -194,7 +197,7 @@ async def _stages(
             stages.append(("mailboxes", not left, left or "every shard has passed it"))
     if stores.archiving is not None:
         (copy,) = await stores.archiving.archive.get([(key, record.seq)])
-        done = copy is not None and copy.revision >= record.revision
+        done = copy is not None and copy.stamp >= record.stamp
         stages.append(("archive", done, f"has revision {copy.revision}" if copy else "not yet"))
     return stages
 
@@ -222,7 +225,7 @@ async def _in_mailbox(stores: Stores, record: MessageRecord, audience: bytes, us
             if event.kind is MESSAGE and event.event_id == record.message_id:
                 return _presence(user, entry.mailbox_seq, "in the mailbox")
     if not users.contains(audience, user):
-        return _presence(user, None, "not a member when it was sent")
+        return _presence(user, None, "not a member when it was sent, or not mentioned")
     if kept.floor:
         position = await reading.position_in(boxes, boxes.shard_of(tenant, user), record.message_id)
         if position is None:

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from msgspec import Struct
 
 from qim_store._audit.report import Defect, DefectKind
-from qim_store._model import ids
+from qim_store._model import ids, users
 from qim_store._model.constants import (
     CONVERSATION_SEQ_LIMIT,
     DISPATCH_PROGRESS_RETENTION_MILLIS,
@@ -17,6 +17,7 @@ from qim_store._model.errors import CorruptEntry
 from qim_store._model.mailbox import MailboxEntry
 from qim_store._model.records import (
     EVENTS,
+    GONE,
     MEMBERSHIP,
     READ,
     CommitEvent,
@@ -83,9 +84,9 @@ def check_mailbox(
             found(DefectKind.DUPLICATE_ENTRY, "repeats an earlier one", event)
         else:
             seen.add(event.event_id)
-            if event.kind is READ:
+            if event.kind in (READ, Kind.INBOX):
                 if event.actor != user:
-                    found(DefectKind.STRAY_ENTRY, "is another user's read position", event)
+                    found(DefectKind.STRAY_ENTRY, "is another user's own state", event)
                 continue
             if event.version < versions.get(event.conversation, 0):
                 found(DefectKind.OUT_OF_ORDER, "follows one that was committed later", event)
@@ -138,6 +139,15 @@ def why_stale(record: MessageRecord, revisions: Collection[Kind], now_ms: int) -
     if Kind.RECALL in revisions and (record.body_size or record.body):
         return "it has a body, but mailboxes show that it was recalled"
     return None
+
+
+def mention_only_audience(
+    members: bytes, sender: int | None, record: MessageRecord | None
+) -> tuple[bytes, bytes]:
+    """Those who are due an event, and those who may have it: a recall forgets the mentions."""
+    named = [*(record.mentions if record else ()), *(() if sender is None else (sender,))]
+    due = users.intersection(members, users.pack(*named))
+    return due, members if record is None or record.state in GONE else due
 
 
 def is_hole(owed: Owed, floor: int, oldest: Oldest | None) -> bool:

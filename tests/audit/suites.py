@@ -47,6 +47,32 @@ class AuditSuite(Suite):
         assert (report["conversations"], report["mailboxes"], report["pending"]) == (7, 10, 0)
         assert report["trimmed"] > report["presumed_trimmed"]
 
+    async def test_holds_erasure_inbox_state_and_mention_only_groups(self, harness):
+        scene = await Scene.open(harness)
+        im, chat = scene.im, direct(1, 2)
+        await im.hold(conversation=direct(8, 9))
+        await im.send(1, chat, "brief", retention=timedelta(seconds=1))
+        await im.hold(conversation=chat)
+        await im.send(1, chat, "brief, and held", retention=timedelta(seconds=1))
+        await im.update_inbox(2, chat, pinned=True)
+        await im.release_hold(conversation=chat)
+        for number, history in enumerate(("joined", "shared")):
+            room = await im.create_group(
+                number, [4, 5, 6], history=history, delivery="mention_only"
+            )
+            await im.send(None, room, "to nobody")
+            await im.edit(4, room, await scene.say(4, room, mentions=[5, 7]), "edited")
+            await im.recall(4, room, await scene.say(4, room, mentions=[5]))
+            await im.delete_message(room, await scene.say(5, room, mentions=[4]))
+            await scene.say(6, room, mentions=[4])
+        await im.erase_user(6)
+        await scene.wait(3_600)
+        await scene.stores.messages.backend.tidy()
+        assert await scene.findings() == []
+
+        ack = await scene.hidden_from([5], im.send(4, room, "lost", mentions=[5]))
+        assert await scene.findings() == [("missing_entry", 5, room, ack.conversation_seq)]
+
     async def test_missing_entries_are_found(self, harness):
         scene = await Scene.open(harness)
         im, hidden = scene.im, scene.hidden_from

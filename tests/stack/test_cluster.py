@@ -15,6 +15,7 @@ from qim_servers.wire import qim_pb2 as pb
 from qim_store import OutcomeUnknown, PermissionDenied, Unavailable
 from tests.redis_lua.servers import free_port
 from tests.services.shared import redis_url
+from tests.stack import client_support as sdk
 from tests.stack.processes import Serve
 from tests.stack.raw import connected, eventually, logged_in, texts
 
@@ -111,6 +112,30 @@ async def test_a_new_mailbox_process_pushes_to_those_already_connected(start, ur
                 async with logged_in(gateway.url, user) as other:
                     await im.send(None, qim_store.direct(user, user), "notice")
                     assert texts(await other.pushed()) == ["notice"]
+
+
+async def test_what_only_the_library_can_do_reaches_clients(start, url):
+    server = start()
+    async with (
+        qim_store.open(url, workers=False) as im,
+        logged_in(server.url, 1) as a,
+        sdk.connect(server, 1, device="desk") as chat,
+    ):
+        big = await im.create_group(7, [1, 2], delivery="mention_only")
+        seq = (await im.send(2, big, "not pushed")).conversation_seq
+        await im.send(2, AB, "rude")
+        await sdk.until(chat, sdk.says("rude"))
+        await im.update_inbox(1, big, hidden=True)
+        await im.delete_message(AB, 1)
+        _, _, hiding, deletion = await a.pull(4)
+        assert (hiding.inbox.hidden, deletion.message.state) == (True, pb.Message.DELETED)
+        direct, group = (await a.ask(pb.PullSessionList())).sessions
+        assert (group.inbox.hidden, group.delivered_conversation_seq) == (True, seq)
+        assert not direct.HasField("delivered_conversation_seq")
+
+        updates = await sdk.until(chat, lambda update: getattr(update, "kind", "") == "recall")
+        assert [u.inbox.hidden for u in updates if getattr(u, "kind", "") == "inbox"] == [True]
+        assert [m.state for m in (await chat.messages(AB)).messages] == ["deleted"]
 
 
 async def test_whole_servers_share_a_store_and_only_they_may_link(start):
