@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 from contextlib import AsyncExitStack
+from functools import partial
 from time import monotonic
 
 from tests.acceptance.forms import ROLES
@@ -18,7 +19,9 @@ async def strike(stack, probes, fault, roles, patience_s):
     """A row for each role. The victims stay down until the others have taken over."""
     async with asyncio.timeout(patience_s):
         holdings = await together(map(stack.holdings, roles))
-    victims = [max(held, key=lambda member: len(held[member])) for held in holdings]
+    # Gateways hold no jobs, so each fault takes another.
+    order = reversed if fault == "pause" else list
+    victims = [max(order(held), key=lambda member: len(held[member])) for held in holdings]
     rows = [
         {"role": victim.role, "fault": fault, "process": victim.name, "held": sorted(held[victim])}
         | {"health": await victim.health()}  # a restart would reset it
@@ -45,7 +48,8 @@ async def strike(stack, probes, fault, roles, patience_s):
     released = monotonic()
     rejoined_s = None
     if (ready_s := await timed(_bring_back(victims, fault), released, patience_s)) is not None:
-        rejoined_s = await timed(probe_everything(stack, probes), released, patience_s)
+        due = {v: held[v] for v, held in zip(victims, holdings, strict=True) if fault == "pause"}
+        rejoined_s = await timed(_rejoin(stack, probes, victims, due), released, patience_s)
     for row, recovered_s, takeover_s in zip(rows, recoveries, takeovers, strict=True):
         row["recovered_s"], row["taken_over"] = recovered_s, takeover_s is not None
         row |= {"down_s": round(released - struck, 2), "ready_s": ready_s, "rejoined_s": rejoined_s}
@@ -61,6 +65,19 @@ async def probe_everything(stack, probes):
 
     roles = [role for role in ROLES if role != "fanout"]  # which has the mailbox's
     await together(probe(role, each.url) for role in roles for each in stack.of("gateway"))
+
+
+async def _rejoin(stack, probes, victims, due):
+    """A process that was paused is due its old jobs back, so the probes then depend on it."""
+
+    async def is_back(victim):
+        (standby,) = set(stack.of(victim.role)) - {victim}
+        jobs = due.get(victim, set())
+        status, _ = await asyncio.to_thread(victim.get, "/readyz")
+        return status == 200 and not jobs & await standby.jobs() and jobs <= await victim.jobs()
+
+    await together(until(partial(is_back, victim), 0.25) for victim in victims)
+    await probe_everything(stack, probes)
 
 
 def _hit(victim, fault):

@@ -15,6 +15,7 @@ class Form(NamedTuple):
     conversations: int  # of the heavy user
     page_samples: int
     page_p99_max_ms: float | None
+    delivery_p50_max_ms: float | None  # over the whole load, faults included
 
 
 FULL = Form(
@@ -26,6 +27,7 @@ FULL = Form(
     conversations=5_000,
     page_samples=200,
     page_p99_max_ms=500,
+    delivery_p50_max_ms=500,
 )
 SHORT = Form(
     seconds=10,
@@ -36,4 +38,5 @@ SHORT = Form(
     conversations=300,
     page_samples=10,
     page_p99_max_ms=None,
+    delivery_p50_max_ms=None,
 )

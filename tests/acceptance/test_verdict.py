@@ -79,6 +79,7 @@ def test_sound_evidence_passes():
         ("load groups reordered", 1, MESSAGES),
         ("load direct sent", 101, MESSAGES),
         ("load direct seconds", 179, MESSAGES),
+        ("load groups delivery_ms p50", 501, "latency"),
         ("heavy p99_ms", 501, "T-HEAVY"),
         ("heavy distinct", 4_999, "T-HEAVY"),
         ("heavy wrong_pages", 1, "T-HEAVY"),

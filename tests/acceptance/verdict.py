@@ -58,6 +58,12 @@ def _messages(form, evidence):
             yield f"{kind}: {result['acked']:,} of {result['sent']:,} were acknowledged"
 
 
+def _latency(form, evidence):
+    for kind, result in evidence["load"].items():
+        if (most := form.delivery_p50_max_ms) and (p50 := result["delivery_ms"]["p50"]) > most:
+            yield f"{kind}: the median delivery took {p50} ms, over {most}"
+
+
 def _heavy(form, evidence):
     found = evidence["heavy"]
     if not found["listed"] == found["distinct"] == form.conversations:
@@ -111,6 +117,7 @@ _GATES = {
     "ran to the end": _completion,
     "recovered from each fault": _recovery,
     "nothing lost, repeated or reordered": _messages,
+    "latency": _latency,
     "T-HEAVY": _heavy,
     "invariants": _invariants,
     "logs and exits": _processes,
