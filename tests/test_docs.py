@@ -11,7 +11,10 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
     pytest.param(code, id=f"{page.name}-{number}")
-    for page in (ROOT / "README.md", ROOT / "docs" / "api.md", ROOT / "docs" / "engine.md")
+    for page in (
+        PAGES[0],
+        *(ROOT / "docs" / f"{name}.md" for name in ("api", "engine", "retention")),
+    )
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 ]
 

@@ -79,6 +79,10 @@ def serve(
     mailbox_max_entries: Annotated[
         int, _setting("mailbox-max-entries", "For each user.", _STORAGE)
     ] = constants.MAX_MAILBOX_ENTRIES_PER_USER,
+    changes_retention_days: Annotated[
+        int,
+        _setting("changes-retention-days", "The feed's life.", _STORAGE, min=0, max=_CENTURY_DAYS),
+    ] = constants.CHANGES_RETENTION_DAYS,
     dedup_window_secs: Annotated[
         float,
         _setting("dedup-window-secs", "How long a retry is safe.", _STORAGE, callback=_positive),
@@ -193,6 +197,7 @@ def serve(
         shards=shards,
         mailbox_retention=timedelta(days=mailbox_retention_days),
         mailbox_max_entries=mailbox_max_entries,
+        changes_retention=timedelta(days=changes_retention_days),
         dedup_window=timedelta(seconds=dedup_window_secs),
     )
     gateway = GatewaySettings(
