@@ -1,9 +1,13 @@
-"""The keys of a MessageStore's notes. Each starts with its kind, then its tenant."""
+"""The keys of a MessageStore's notes. Each starts with its kind, then any tenant."""
 
-from typing import Final
+from typing import Final, Literal
+
+IdKind = Literal["user", "group"]
 
 POLICY: Final = b"p"
 INBOX: Final = b"i"  # user
+ID_TYPE: Final = b"t"  # the whole key: a store has one
+NAME: Final = b"n"  # b"u" for a user or b"g" for a group, number
 
 
 def policy_key(tenant: int) -> bytes:
@@ -12,3 +16,8 @@ def policy_key(tenant: int) -> bytes:
 
 def inbox_key(tenant: int, user: int) -> bytes:
     return INBOX + tenant.to_bytes(8) + user.to_bytes(8)
+
+
+def name_scope(tenant: int, kind: IdKind) -> bytes:
+    """With a number after it, the key of that number's name."""
+    return NAME + tenant.to_bytes(8) + (b"u" if kind == "user" else b"g")

@@ -1,0 +1,182 @@
+"""The numbers that stand for str and UUID ids in storage.
+
+A name's number is the first of its keyed hashes whose note is free, or holds that name. A note
+is put only if absent and never changes, so all handles agree with no counter and no lock.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Mapping
+from itertools import islice
+from typing import Any, Self, TypeVar
+
+from blake3 import blake3
+
+from qim_store._messenger.id_type import decode, fix_id_type
+from qim_store._model import checks, notes, spelling
+from qim_store._model.errors import CorruptEntry, OutcomeUnknown, ReadinessFailed, Unavailable
+from qim_store._model.notes import IdKind
+from qim_store.contracts import MessageStore, unbroken
+
+T = TypeVar("T")
+
+_STEP = 8_192  # names in one call of the store, and between two turns of other tasks
+_CACHED = 65_536
+_NUMBER_BYTES = 8
+
+
+class Names:
+    """In a store with int ids, each id is its own number."""
+
+    def __init__(self, store: MessageStore, note: bytes) -> None:
+        self._store = store
+        self._note = note
+        self.id_type, self._hash_key = decode(note)
+        self._numbers: dict[bytes, int] = {}  # by scope and name
+        self._names: dict[bytes, bytes] = {}  # by the note's key
+
+    @classmethod
+    async def open(cls, store: MessageStore, id_type: type | None = None) -> Self:
+        """An empty store gets `id_type`, or int. Another type than the store's is a ConfigError."""
+        return cls(store, await fix_id_type(store, id_type))
+
+    async def numbers(
+        self, tenant: int, kind: IdKind, ids: Iterable[object], *, register: bool
+    ) -> list[int]:
+        """In order. An id that is not registered has the number that it would get now.
+
+        Whoever stores the numbers does so in one `unbroken` block with this call, or `confirm`.
+        """
+        label = f"a {kind} id"
+        if self.id_type is int:
+            return [checks.identifier(label, given) for given in ids]
+        scope, numbers = notes.name_scope(tenant, kind), list[int]()
+        async for step in steps(ids):
+            names = [spelling.name_of(self.id_type, label, given) for given in step]
+            found = await self.resolve(scope, names, register=register)
+            numbers += map(found.__getitem__, names)
+        return numbers
+
+    async def ids(self, tenant: int, kind: IdKind, numbers: Iterable[int]) -> list[Any]:
+        """In order. A number with no name is a CorruptEntry."""
+        if self.id_type is int:
+            return list(numbers)
+        wanted = list(numbers)
+        found = await self.look_up(notes.name_scope(tenant, kind), wanted)
+        return [spelling.id_of(self.id_type, found[number]) for number in wanted]
+
+    async def resolve(
+        self, scope: bytes, names: Iterable[bytes], *, register: bool
+    ) -> dict[bytes, int]:
+        """Different names get different numbers, registered or not."""
+        found: dict[bytes, int] = {}
+        taken: set[int] = set()
+        async for step in steps(dict.fromkeys(names)):
+            waiting, attempt = [], 0
+            for name in step:
+                if (number := self._numbers.get(scope + name)) is None:
+                    waiting.append(name)
+                else:
+                    found[name] = number
+            while waiting:
+                with unbroken():
+                    found |= await self._probe(scope, waiting, attempt, taken, register)
+                waiting, attempt = [name for name in waiting if name not in found], attempt + 1
+        return found
+
+    async def look_up(self, scope: bytes, numbers: Iterable[int]) -> dict[int, bytes]:
+        found: dict[int, bytes] = {}
+        async for step in steps(set(numbers)):
+            missing = []
+            for number in step:
+                if (name := self._names.get(note_key(scope, number))) is None:
+                    missing.append(number)
+                else:
+                    found[number] = name
+            keys = [note_key(scope, number) for number in missing]
+            for number, name in zip(missing, await self._read(keys), strict=True):
+                if name is None:
+                    raise CorruptEntry(
+                        "the id of a user or group is missing from the message store; "
+                        "restore it from a backup"
+                    )
+                found[number] = name
+                self._remember(scope, name, number)
+        return found
+
+    def is_registered(self, scope: bytes, name: bytes) -> bool:
+        """False may also mean that it has left the cache."""
+        return scope + name in self._numbers
+
+    async def confirm(self, expected: Mapping[bytes, bytes]) -> None:
+        """See that these notes are there, whatever the cache says, and put back the lost."""
+        async for step in steps([(notes.ID_TYPE, self._note), *expected.items()]):
+            if await self._read([key for key, _ in step]) != [value for _, value in step]:
+                return await self._register_again(expected)
+        return None
+
+    async def _register_again(self, expected: Mapping[bytes, bytes]) -> None:
+        self._numbers, self._names = {}, {}
+        if await self._put({notes.ID_TYPE: self._note}) != {notes.ID_TYPE: self._note}:
+            raise ReadinessFailed("the store was created anew since it was opened; open it again")
+        scopes: dict[bytes, dict[bytes, int]] = {}
+        for key, name in expected.items():
+            scopes.setdefault(key[:-_NUMBER_BYTES], {})[name] = int.from_bytes(key[-_NUMBER_BYTES:])
+        for scope, numbers in scopes.items():
+            if await self.resolve(scope, numbers, register=True) != numbers:
+                raise Unavailable("a server lost its last writes during this call; try again")
+
+    async def _probe(
+        self, scope: bytes, names: list[bytes], attempt: int, taken: set[int], register: bool
+    ) -> dict[bytes, int]:
+        """Those that end at this attempt. `taken` has the numbers lent to unregistered names."""
+        numbers = [self._hash(scope, name, attempt) for name in names]
+        keys = [note_key(scope, number) for number in numbers]
+        holders = dict(zip(keys, await self._read(keys), strict=True))
+        if register:
+            free = {k: name for k, name in zip(keys, names, strict=True) if holders[k] is None}
+            holders |= await self._put(free)
+        found = {}
+        for name, number, key in zip(names, numbers, keys, strict=True):
+            if holders[key] == name:
+                found[name] = number
+                self._remember(scope, name, number)
+            elif holders[key] is None and number not in taken:
+                found[name] = number
+                taken.add(number)
+        return found
+
+    async def _read(self, keys: list[bytes]) -> list[bytes | None]:
+        return list(await self._store.notes(keys)) if keys else []
+
+    async def _put(self, values: dict[bytes, bytes]) -> dict[bytes, bytes | None]:
+        """Each if absent. Returns what the notes hold now."""
+        if not values:
+            return {}
+        try:
+            stored = await self._store.swap_notes([(k, None, value) for k, value in values.items()])
+        except OutcomeUnknown as error:  # the caller's own write has not begun
+            raise Unavailable(f"an id could not be registered; try again: {error}") from error
+        lost = [key for key, won in zip(values, stored, strict=True) if not won]
+        return {**values, **dict(zip(lost, await self._read(lost), strict=True))}
+
+    def _hash(self, scope: bytes, name: bytes, attempt: int) -> int:
+        digest = blake3(scope + attempt.to_bytes(4) + name, key=self._hash_key).digest(8)
+        return int.from_bytes(digest) >> 1
+
+    def _remember(self, scope: bytes, name: bytes, number: int) -> None:
+        if len(self._names) >= _CACHED:
+            self._numbers, self._names = {}, {}
+        self._numbers[scope + name], self._names[note_key(scope, number)] = number, name
+
+
+def note_key(scope: bytes, number: int) -> bytes:
+    return scope + number.to_bytes(_NUMBER_BYTES)
+
+
+async def steps(items: Iterable[T]) -> AsyncIterator[list[T]]:
+    """A few thousand at a time, with a turn for other tasks in between."""
+    rest = iter(items)
+    while step := list(islice(rest, _STEP)):
+        yield step
+        if len(step) == _STEP:
+            await asyncio.sleep(0)

@@ -1,0 +1,91 @@
+"""Ids that are a str or a UUID, and the conversation ids made of them.
+
+An id's *name* is its bytes: UTF-8, or a UUID's sixteen. Each conversation has one spelling, in
+lower case, so that a database that ignores case still tells two of them apart.
+"""
+
+import re
+import reprlib
+from functools import lru_cache
+from uuid import UUID
+
+from qim_store._model import checks
+from qim_store._model.constants import NAME_MAX_BYTES
+from qim_store._model.errors import InvalidArgument
+
+Id = int | str | UUID
+
+ID_TYPES: dict[type, str] = {int: "an int", str: "a str", UUID: "a UUID"}
+
+_CACHED = 16_384
+_LETTERS: dict[type, str] = {str: "s", UUID: "u"}
+_ESCAPES = [chr(n) if re.match("[a-z0-9]", chr(n)) else f"-{n:02x}" for n in range(256)]
+_unescape = re.compile(b"-(..)").sub
+_FORMS = {
+    id_type: re.compile(f"d{letter}_({part})_({part})|g{letter}_({part})").fullmatch
+    for id_type, letter, part in (
+        (int, "", "[0-9]{1,19}"),
+        (str, "s", f"(?:[a-z0-9]|-[0-9a-f]{{2}}){{1,{NAME_MAX_BYTES}}}"),
+        (UUID, "u", "[0-9a-f]{32}"),
+    )
+}
+
+
+def type_of(value: object) -> type | None:
+    return next((id_type for id_type in ID_TYPES if isinstance(value, id_type)), None)
+
+
+def name_of(id_type: type, label: str, value: object) -> bytes:
+    if id_type is str and isinstance(value, str):
+        return checks.short_bytes(label, checks.utf8(label, str.__str__(value)))
+    if id_type is UUID and isinstance(value, UUID):
+        return value.bytes
+    raise wrong_id(id_type, label, value)
+
+
+def id_of(id_type: type, name: bytes) -> Id:
+    return name.decode() if id_type is str else UUID(bytes=name)
+
+
+def wrong_id(id_type: type, label: str, value: object) -> InvalidArgument:
+    fix = f"this store has ids={id_type.__name__}, so convert it"
+    if (given := type_of(value)) not in (None, id_type) and not isinstance(value, bool):
+        fix += f", or create a store with ids={given.__name__}"  # type: ignore[union-attr]
+    return InvalidArgument(f"{checks.wrong_type(label, ID_TYPES[id_type], value)}; {fix}")
+
+
+@lru_cache(maxsize=_CACHED)
+def spell(id_type: type, *names: bytes) -> str:
+    """The id of a group's conversation, from its one name, or of a direct chat, from two."""
+    parts = (
+        "".join(map(_ESCAPES.__getitem__, name)) if id_type is str else name.hex()
+        for name in sorted(names)
+    )
+    return "_".join((("g" if len(names) == 1 else "d") + _LETTERS[id_type], *parts))
+
+
+@lru_cache(maxsize=_CACHED)
+def parse(id_type: type, conversation: str) -> tuple[bytes, ...]:
+    """The names that `spell` was given, ascending."""
+    if match := _FORMS[id_type](conversation):
+        parts = filter(None, match.groups())
+        names = tuple(map(_unescaped if id_type is str else bytes.fromhex, parts))
+        is_whole = id_type is UUID or all(n.decode(errors="ignore").encode() == n for n in names)
+        if is_whole and spell(id_type, *names) == conversation:
+            return names
+    raise wrong_conversation(id_type, conversation)
+
+
+def wrong_conversation(id_type: type, conversation: str) -> InvalidArgument:
+    shown, fix = reprlib.repr(conversation), "with qim_store.direct() or qim_store.group()"
+    for other, matches in _FORMS.items():
+        if other is not id_type and matches(conversation):
+            return InvalidArgument(
+                f"the conversation {shown} is made of {other.__name__} ids, and this store has "
+                f"ids={id_type.__name__}; make it from {id_type.__name__} ids, {fix}"
+            )
+    return InvalidArgument(f"{shown} is not a conversation id; make one {fix}")
+
+
+def _unescaped(part: str) -> bytes:
+    return _unescape(lambda match: bytes([int(match[1], 16)]), part.encode())
