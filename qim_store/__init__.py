@@ -1,4 +1,7 @@
-"""qim-store: the storage engine of a chat system. Start with `open` or `open_blocking`."""
+"""qim-store: the storage engine of a chat system. Start with `open` or `open_blocking`.
+
+PYTEST_DONT_REWRITE: we ship a pytest plugin, so pytest would warn if this was imported first.
+"""
 
 from qim_store._messenger.blocking import BlockingMessenger, open_blocking
 from qim_store._messenger.messenger import Messenger
