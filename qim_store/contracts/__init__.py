@@ -2,6 +2,10 @@
 
 A backend registers `async def open_backend(url, options) -> Backend` under its URL scheme, in
 the entry-point group `qim_store.backends`.
+
+Records are msgspec structs: store `msgspec.msgpack.encode(record)`, and read it back with
+`msgspec.msgpack.decode(data, type=Head)`. Packed users are little-endian u64s, ascending. A
+conversation that isn't a 24-byte key, or a bad bound, limit or page token, is `InvalidArgument`.
 """
 
 from qim_store._model.commit import Commit, Loaded, claim_blocks
