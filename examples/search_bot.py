@@ -1,6 +1,8 @@
 """Keeps a full-text index of a store's messages: python search_bot.py redis://localhost index.db
 
-On CursorExpired the bot has missed changes, perhaps recalls: delete the index and start again.
+A new index starts at the oldest change that is kept (see `changes_retention`). On CursorExpired
+the bot has missed changes, perhaps recalls, so delete the index and start again.
+
 An index holds every user's text, so show a hit only if `get_messages(user, ...)` returns it.
 """
 

@@ -7,7 +7,7 @@ from tests.examples.support import EXAMPLES, python
 from tests.long import LONG
 
 # The suite's modules that lean most on a MessageStore. A long run has them all.
-SHORT = "closing", "listings", "messages", "notes", "retention", "revisions"
+SHORT = "closing", "listings", "messages", "notes", "retention", "retries", "revisions"
 
 
 @pytest.mark.timeout(1800 if LONG else 300)
@@ -24,5 +24,6 @@ def test_the_installed_sqlite_backend_conforms(tmp_path):
         and (LONG or getattr(Conformance, name).__module__.rpartition(".")[2] in SHORT)
     ]
     assert len(tests) > 30
+    tests.append("test_file.py")
     options = "-q", "-rs", "--basetemp", tmp_path / "stores"
     print(python("-m", "pytest", *options, *tests, cwd=source, PYTHONPATH=str(site)))
