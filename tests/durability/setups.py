@@ -57,5 +57,6 @@ class Setup(NamedTuple):
             mailbox_max_entries=self.cap,
             mailbox_retention=timedelta(seconds=self.retention_s),
             dedup_window=timedelta(seconds=self.dedup_s),
+            changes_retention=timedelta(seconds=0 if self.dedup_s > 60 else 30),
             clock=lambda: ledger.now_s,
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import closing
+from datetime import timedelta
 
 import pytest
 
@@ -36,7 +37,8 @@ class OnEachLayout(Suite):
 
     @pytest.fixture(autouse=True)
     def harness(self, layout, tmp_path):
-        self.url, self.options = LAYOUTS[layout]
+        self.url, options = LAYOUTS[layout]
+        self.options = options | {"changes_retention": timedelta(0)}  # so the outbox is trimmed
         with asyncio.Runner() as runner, closing(Harness(self, tmp_path, runner)) as self._harness:
             yield self._harness
         del self._harness

@@ -33,6 +33,7 @@ KEY = conversation_key(0, CHAT)
 def opening(redis, name):
     """With Redis's own log, which is trimmed as soon as it can be."""
     usual = {"archive": scylla_url(name), "archive_after": timedelta(0), "shards": 1}
+    usual["changes_retention"] = timedelta(0)
     return lambda **changed: qim_store.open(url_of([redis]), **usual | changed)
 
 
