@@ -20,6 +20,11 @@ echo "From a wheel built from the sdist: $(basename dist/*-cp311-abi3-*.whl)"
 try from-wheel dist/*-cp311-abi3-*.whl
 echo "From a git URL"
 try from-git "git+file://$root"
+echo "The pytest fixtures, with pytest alone"
+from-wheel/bin/pip install --quiet pytest
+mkdir application
+cp source/tests/examples/plugin_user.py application/test_app.py
+from-wheel/bin/pytest -q -W error application
 echo "With the server extra"
 from-wheel/bin/pip install --quiet "$(echo dist/*-cp311-abi3-*.whl)[server]"
 from-wheel/bin/qim loadgen --spawn --connections 10 --rate 50 --seconds 1 --json
