@@ -21,6 +21,7 @@ from qim_store._model.commands import Outgoing
 from qim_store._model.constants import SEND_MANY_MAX
 from qim_store._model.errors import StoreClosed, StoreLocked
 from qim_store._model.results import SyncPage
+from qim_store._model.spelling import Id
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -142,7 +143,8 @@ def _blocking(
                 kwargs[name] = evaluated(kwargs[name])
             elif index < len(args):
                 args = (*args[:index], evaluated(args[index]), *args[index + 1 :])
-        return self._thread.call(lambda: method(self._messenger, *args, **kwargs))
+        own: Callable[..., Coroutine[Any, Any, T]] = getattr(self._messenger, method.__name__)
+        return self._thread.call(lambda: own(*args, **kwargs))
 
     return call
 
@@ -191,7 +193,7 @@ class BlockingMessenger:
         return BlockingMessenger(self._messenger.tenant(tenant_id), self._thread, self)
 
     def listen(
-        self, user: int, cursor: str | None = None, *, device: str = "default"
+        self, user: Id, cursor: str | None = None, *, device: str = "default"
     ) -> Iterator[SyncPage]:
         """Pages of events as they come, never an empty one. Closing raises StoreClosed."""
         while True:

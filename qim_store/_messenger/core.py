@@ -6,6 +6,8 @@ import weakref
 from contextlib import AsyncExitStack
 from itertools import count
 
+from qim_store._messenger.name_guard import NameGuard
+from qim_store._messenger.names import Names
 from qim_store._messenger.options import Settings
 from qim_store._model.constants import CLOCK_REGRESSION_REJECT_MS, PAGE_MAX_BODY_BYTES
 from qim_store._model.cursors import SECRET_BYTES, SECRET_FACT, Signer
@@ -18,9 +20,15 @@ from qim_store.contracts._forking import leave_to_parent
 
 class Core:
     def __init__(
-        self, stores: Stores, settings: Settings, secret: bytes, cleanup: AsyncExitStack
+        self,
+        stores: Stores,
+        settings: Settings,
+        secret: bytes,
+        names: Names,
+        cleanup: AsyncExitStack,
     ) -> None:
         self.stores = stores
+        self.names = names
         self._clock_ms = settings.backend.now_ms
         self._latest_ms = 0
         self.signer = Signer(secret)
@@ -47,6 +55,12 @@ class Core:
             changes_retention_ms=self._settings.changes_retention_ms,
             archive_after_ms=self._settings.archive_after_ms,
         )
+        self.name_guard: NameGuard | None = None
+        # Storage that one process owns can't roll back under it.
+        if self.names.id_type is not int and not self.stores.messages.backend.exclusive:
+            commands = self.pipeline.commands
+            self.name_guard = NameGuard(self.names, commands._handle)
+            commands._handle = self.name_guard.commit
         self._loop = asyncio.get_running_loop()
         self._pid = os.getpid()
         self._key_prefix, self._key_numbers = os.urandom(8).hex(), count()
@@ -55,7 +69,8 @@ class Core:
     async def start(cls, stores: Stores, settings: Settings, cleanup: AsyncExitStack) -> "Core":
         """On success the core owns what `cleanup` held."""
         secret = await stores.registry.fix_fact(SECRET_FACT, os.urandom(SECRET_BYTES))
-        core = cls(stores, settings, secret, cleanup.pop_all())
+        names = await Names.open(stores.messages, settings.id_type)
+        core = cls(stores, settings, secret, names, cleanup.pop_all())
         try:
             if settings.reset_clock:
                 await core.pipeline.ids.forget_wall_time()

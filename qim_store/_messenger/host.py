@@ -8,6 +8,7 @@ from qim_store._messenger.messenger import Messenger
 from qim_store._messenger.options import Options, settings
 from qim_store._model import ids, views
 from qim_store._model.constants import INLINE_BODY_MAX_BYTES
+from qim_store._model.errors import ConfigError
 from qim_store._model.records import EVENTS, MESSAGE, READ, MessageRecord, State
 from qim_store._model.results import Event, Unread
 from qim_store._model.stats import HandleStats
@@ -36,6 +37,12 @@ class Host:
     @classmethod
     async def open(cls, url: str, options: Options, *, page_max_body_bytes: int) -> Self:
         messenger = await opening.open(url, **(options | {"workers": False}))
+        if (id_type := messenger._core.names.id_type) is not int:
+            await messenger.close()
+            raise ConfigError(
+                f"this store has ids={id_type.__name__}, and the servers take only int ids; "
+                "use it through the library, or give them another store"
+            )
         messenger._core.page_max_body_bytes = page_max_body_bytes
         return cls(messenger, settings(url, options).dedup_window_ms)
 

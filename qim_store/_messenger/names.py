@@ -103,9 +103,9 @@ class Names:
                 self._remember(scope, name, number)
         return found
 
-    def is_registered(self, scope: bytes, name: bytes) -> bool:
-        """False may also mean that it has left the cache."""
-        return scope + name in self._numbers
+    def are_registered(self, scope: bytes, numbers: Mapping[bytes, int]) -> bool:
+        """False may also mean that one has left the cache."""
+        return all(self._numbers.get(scope + name) == number for name, number in numbers.items())
 
     async def confirm(self, expected: Mapping[bytes, bytes]) -> None:
         """See that these notes are there, whatever the cache says, and put back the lost."""

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar, Unpack
 from qim_store._messenger.backends import open_backend, open_stores, store_of
 from qim_store._messenger.core import Core
 from qim_store._messenger.messenger import Messenger
+from qim_store._messenger.named import messenger_on
 from qim_store._messenger.options import Options, StoreOptions, settings, store_settings
 from qim_store.contracts import MailboxStore, MessageStore, Store
 
@@ -64,7 +65,7 @@ async def _open(url: str, options: Options) -> Messenger:
     checked = settings(url, options)
     async with AsyncExitStack() as cleanup:
         stores = await open_stores(checked, cleanup)
-        return Messenger(await Core.start(stores, checked, cleanup))
+        return messenger_on(await Core.start(stores, checked, cleanup))
 
 
 async def _open_store(contract: type[S], url: str, options: StoreOptions) -> S:

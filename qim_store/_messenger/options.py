@@ -19,6 +19,7 @@ from qim_store._model.constants import (
     MAX_MAILBOX_ENTRIES_PER_USER,
 )
 from qim_store._model.errors import ConfigError, InvalidArgument
+from qim_store._model.spelling import ID_TYPES
 from qim_store.contracts import BackendOptions, StoreUrl
 
 _CLOCK_LIMIT_S = hlc.TIME_LIMIT_MS // 1000
@@ -54,12 +55,13 @@ class Settings(Struct, frozen=True):
     workers: bool
     dedup_window_ms: int
     reset_clock: bool
+    id_type: type | None  # None: whichever the store has
 
 
 def settings(url: object, options: Options) -> Settings:
     _refuse_unknown(options, Options.__optional_keys__)
-    if options.get("ids", int) is not int:
-        raise ConfigError("ids must be int, the only kind of id that this version stores")
+    if not any(options.get("ids", int) is id_type for id_type in ID_TYPES):
+        raise ConfigError("ids must be one of the types int, str and uuid.UUID")
     log, messages, archive = options.get("log"), options.get("messages"), options.get("archive")
     hot = options.get("archive_after", timedelta(days=ARCHIVE_AFTER_DAYS))
     kept = options.get("changes_retention", timedelta(days=CHANGES_RETENTION_DAYS))
@@ -76,6 +78,7 @@ def settings(url: object, options: Options) -> Settings:
             checks.flag("workers", options.get("workers", True)),
             checks.duration_ms("dedup_window", window),
             checks.flag("reset_clock", options.get("reset_clock", False)),
+            options.get("ids"),
         )
     except InvalidArgument as error:
         raise ConfigError(str(error)) from None

@@ -13,7 +13,7 @@ from qim_store._model import checks, ids
 from qim_store._model.constants import BODY_MAX_BYTES, ID_LIMIT, MENTIONS_MAX, NAME_MAX_BYTES
 from qim_store._model.errors import OutcomeUnknown
 from qim_store._model.records import KeyType
-from qim_store._model.results import ClientMessageId, RetentionClass
+from qim_store._model.results import ClientMessageId, RetentionClass, StoredId
 from qim_store._model.users import USER_BYTES
 
 _KEY_SCOPE = struct.Struct(">QQ")
@@ -22,7 +22,7 @@ _STR, _BYTES = KeyType.STR, KeyType.BYTES
 
 
 class _Addressed(Struct, frozen=True):
-    sender: int | None
+    sender: StoredId | None
     conversation: str
     body: str | bytes
 
@@ -32,7 +32,7 @@ class Outgoing(_Addressed, frozen=True, kw_only=True):
 
     client_message_id: ClientMessageId | None = None
     type: str = "text"
-    mentions: Iterable[int] = ()
+    mentions: Iterable[StoredId] = ()
     reply_to: int | None = None
     metadata: Mapping[str, Any] | None = None
     counts_as_unread: bool = True
@@ -121,7 +121,7 @@ def prepare_send(tenant: int, message: Outgoing, client_message_id: object) -> S
     """The usual forms of an argument are let through inline, since calls are most of the cost."""
     sender, conversation, given = message.sender, message.conversation, message.body
     if not (type(sender) is int and 0 <= sender < ID_LIMIT) and sender is not None:
-        checks.identifier("sender", sender)
+        sender = ids.number("sender", sender)
     to_key = ids.parse_conversation if type(conversation) is str else ids.conversation_key
     conversation_key = to_key(tenant, conversation)
     if type(given) is str and len(given) <= BODY_MAX_BYTES and given.isascii():

@@ -6,15 +6,16 @@ other kinds.
 """
 
 import re
-import reprlib
 import struct
 from collections.abc import Collection
 from functools import lru_cache
 from typing import NewType
+from uuid import UUID
 
-from qim_store._model import checks
+from qim_store._model import checks, spelling
 from qim_store._model.constants import ID_LIMIT, LOG_OFFSET_BITS, LOG_OFFSET_MAX
 from qim_store._model.errors import InvalidArgument
+from qim_store._model.spelling import Id
 
 ConversationId = NewType("ConversationId", str)
 MessageId = NewType("MessageId", str)
@@ -26,42 +27,66 @@ _NUMBER = "(0|[1-9][0-9]{0,18})"
 _match_id = re.compile(f"d_{_NUMBER}_{_NUMBER}|g_{_NUMBER}").fullmatch
 
 
-def direct(a: int, b: int) -> ConversationId:
+def direct(a: Id, b: Id) -> ConversationId:
     """The chat between two users, in either order. `a == b` is a note to self."""
-    checks.identifier("a user id", a)
-    checks.identifier("a user id", b)
-    return ConversationId(f"d_{a}_{b}" if a <= b else f"d_{b}_{a}")
+    if type(a) is int and type(b) is int:
+        checks.identifier("a user id", a)
+        checks.identifier("a user id", b)
+        return ConversationId(f"d_{a}_{b}" if a <= b else f"d_{b}_{a}")
+    id_type, other = _id_type("a user id", a), _id_type("a user id", b)
+    if id_type is not other:
+        raise InvalidArgument(
+            f"a user id is {spelling.ID_TYPES[id_type]} and the other {spelling.ID_TYPES[other]}; "
+            "give both as the type that the store has for ids="
+        )
+    names = (spelling.name_of(id_type, "a user id", user) for user in (a, b))
+    return ConversationId(spelling.spell(id_type, *names))
 
 
-def group(group_id: int) -> ConversationId:
+def group(group_id: Id) -> ConversationId:
     """The conversation of a group."""
-    return ConversationId(f"g_{checks.identifier('group_id', group_id)}")
+    if type(group_id) is int:
+        return ConversationId(f"g_{checks.identifier('group_id', group_id)}")
+    id_type = _id_type("group_id", group_id)
+    return ConversationId(spelling.spell(id_type, spelling.name_of(id_type, "group_id", group_id)))
+
+
+def number(name: str, value: object) -> int:
+    """A user's or a group's id, where the store's are ints."""
+    if type(value) is int and 0 <= value < ID_LIMIT:
+        return value
+    if isinstance(value, str | UUID):
+        raise spelling.wrong_id(int, name, value)
+    return checks.identifier(name, value)
+
+
+def _id_type(name: str, value: object) -> type:
+    id_type = spelling.type_of(value)
+    if id_type is None or (id_type is int and type(value) is not int):
+        raise checks.wrong_type(name, "an int, a str or a UUID", value)
+    return id_type
 
 
 def conversation_key(tenant: int, conversation: object) -> bytes:
     """What a MessageStore calls the tenant's conversation."""
     checks.identifier("tenant", tenant)
-    if not isinstance(conversation, str):
-        expected = "the result of qim_store.direct() or qim_store.group()"
-        raise checks.wrong_type("conversation", expected, conversation)
-    return parse_conversation(tenant, str.__str__(conversation))  # a subclass may not hash
+    if type(conversation) is not str:
+        conversation = spelling.conversation_text(conversation)
+    return parse_conversation(tenant, conversation)
 
 
 @lru_cache(maxsize=_KEYS_CACHED)
 def parse_conversation(tenant: int, conversation: str) -> bytes:
     """`conversation_key`, for arguments whose types were checked."""
     if match := _match_id(conversation):
-        first, second, number = match.groups()
-        if number is None:
+        first, second, group_id = match.groups()
+        if group_id is None:
             low, high = int(first), int(second)
             if low <= high < ID_LIMIT:
                 return _KEY.pack(tenant, low, high)
-        elif int(number) < ID_LIMIT:
-            return _KEY.pack(tenant, _GROUP, int(number))
-    raise InvalidArgument(
-        f"{reprlib.repr(conversation)} is not a conversation id; "
-        "make one with qim_store.direct() or qim_store.group()"
-    )
+        elif int(group_id) < ID_LIMIT:
+            return _KEY.pack(tenant, _GROUP, int(group_id))
+    raise spelling.wrong_conversation(int, conversation)
 
 
 def check_keys(keys: Collection[bytes]) -> None:

@@ -12,6 +12,7 @@ from msgspec import Struct
 from qim_store._model.ids import ConversationId, MessageId
 
 ClientMessageId = str | bytes | UUID
+StoredId = Any  # an int, a str or a UUID: the store knows which, and a type checker can't
 
 _JS_SAFE_LIMIT = 1 << 53
 _ID_FIELDS = frozenset(
@@ -107,13 +108,13 @@ class Message(Result, frozen=True):
     message_id: MessageId
     conversation_id: ConversationId
     conversation_seq: int
-    sender: int | None
+    sender: StoredId | None
     body: bytes
     text: str | None
     type: str
     state: MessageState
     revision: int
-    mentions: tuple[int, ...]
+    mentions: tuple[StoredId, ...]
     reply_to: int | None
     metadata: dict[str, Any] | None
     created_at: datetime
@@ -134,12 +135,12 @@ class Event(Result, frozen=True):
     id: str
     kind: EventKind
     conversation_id: ConversationId
-    actor: int | None
+    actor: StoredId | None
     message: Message | None = None
     mentioned: bool = False
     read_seq: int | None = None
-    added: tuple[int, ...] = ()
-    removed: tuple[int, ...] = ()
+    added: tuple[StoredId, ...] = ()
+    removed: tuple[StoredId, ...] = ()
     inbox: InboxState | None = None
 
 
@@ -163,8 +164,8 @@ class Unread(Result, frozen=True):
 class ConversationItem(Result, frozen=True):
     conversation_id: ConversationId
     kind: ConversationKind
-    peer: int | None
-    group_id: int | None
+    peer: StoredId | None
+    group_id: StoredId | None
     last_message: Message | None
     unread: Unread
     read_seq: int
@@ -179,7 +180,7 @@ class ConversationPage(Result, frozen=True):
 
 
 class MemberPage(Result, frozen=True):
-    users: list[int]
+    users: list[StoredId]
     next: str | None
 
 

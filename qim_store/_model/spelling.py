@@ -6,6 +6,7 @@ lower case, so that a database that ignores case still tells two of them apart.
 
 import re
 import reprlib
+from collections.abc import Callable
 from functools import lru_cache
 from uuid import UUID
 
@@ -21,7 +22,7 @@ _CACHED = 16_384
 _LETTERS: dict[type, str] = {str: "s", UUID: "u"}
 _ESCAPES = [chr(n) if re.match("[a-z0-9]", chr(n)) else f"-{n:02x}" for n in range(256)]
 _unescape = re.compile(b"-(..)").sub
-_FORMS = {
+_FORMS: dict[type, Callable[[str], re.Match[str] | None]] = {
     id_type: re.compile(f"d{letter}_({part})_({part})|g{letter}_({part})").fullmatch
     for id_type, letter, part in (
         (int, "", "[0-9]{1,19}"),
@@ -49,9 +50,16 @@ def id_of(id_type: type, name: bytes) -> Id:
 
 def wrong_id(id_type: type, label: str, value: object) -> InvalidArgument:
     fix = f"this store has ids={id_type.__name__}, so convert it"
-    if (given := type_of(value)) not in (None, id_type) and not isinstance(value, bool):
-        fix += f", or create a store with ids={given.__name__}"  # type: ignore[union-attr]
+    if (given := type_of(value)) is not None and not isinstance(value, int):
+        fix += f", or create a store with ids={given.__name__}"
     return InvalidArgument(f"{checks.wrong_type(label, ID_TYPES[id_type], value)}; {fix}")
+
+
+def conversation_text(value: object) -> str:
+    if not isinstance(value, str):
+        expected = "the result of qim_store.direct() or qim_store.group()"
+        raise checks.wrong_type("conversation", expected, value)
+    return str.__str__(value)  # a subclass may not hash
 
 
 @lru_cache(maxsize=_CACHED)

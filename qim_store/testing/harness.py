@@ -18,6 +18,7 @@ import qim_store
 from qim_store import ConfigError, Durability, Messenger, Unavailable
 from qim_store._messenger.backends import open_backend, open_stores
 from qim_store._messenger.core import Core
+from qim_store._messenger.named import messenger_on
 from qim_store._messenger.options import Options, Settings, settings
 from qim_store._pipeline.stores import Stores
 from qim_store.contracts import Backend, MailboxStore, Store
@@ -287,7 +288,7 @@ class Harness:
     ) -> Messenger:
         core = await Core.start(stores, self.settings(**given), backends)
         self._given[core] = given
-        return self._own(Messenger(core))
+        return self._own(messenger_on(core))
 
     def _own(self, opened: C) -> C:
         self._opened.push_async_callback(opened.close)

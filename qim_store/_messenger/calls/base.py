@@ -1,7 +1,7 @@
 """What every call starts from."""
 
 from qim_store._messenger.core import Core
-from qim_store._model import checks, ids, visibility
+from qim_store._model import ids, visibility
 from qim_store._model.commands import (
     Command,
     in_doubt,
@@ -11,6 +11,7 @@ from qim_store._model.errors import (
     QimError,
 )
 from qim_store._model.planner import Outcome
+from qim_store._model.spelling import Id
 
 
 class Calls:
@@ -23,10 +24,9 @@ class Calls:
         self._core.check_usable()
         return ids.conversation_key(self._tenant, conversation)
 
-    def _acting(self, user: int, conversation: str) -> bytes:
+    def _acting(self, user: Id, conversation: str) -> tuple[int, bytes]:
         key = self._key(conversation)
-        checks.identifier("user", user)
-        return key
+        return ids.number("user", user), key
 
     async def _commit(self, command: Command, size: int) -> Outcome:
         try:

@@ -6,7 +6,7 @@ from itertools import islice
 
 from qim_store._messenger import changes, conversations, messages, sync
 from qim_store._messenger.calls.base import Calls
-from qim_store._model import checks
+from qim_store._model import checks, ids
 from qim_store._model.constants import PAGE_MAX_ITEMS
 from qim_store._model.errors import (
     LaneNotReady,
@@ -18,6 +18,7 @@ from qim_store._model.results import (
     Message,
     SyncPage,
 )
+from qim_store._model.spelling import Id
 from qim_store._pipeline.materializer import MailboxPullRequest
 
 _LISTEN_WAIT_S = 60
@@ -26,7 +27,7 @@ _LISTEN_WAIT_S = 60
 class Reading(Calls):
     async def sync(
         self,
-        user: int,
+        user: Id,
         cursor: str | None = None,
         *,
         device: str = "default",
@@ -35,13 +36,13 @@ class Reading(Calls):
     ) -> SyncPage:
         """The user's events after `cursor`, waiting up to `wait` seconds if there are none."""
         self._core.check_usable()
-        tenant, user = self._tenant, checks.identifier("user", user)
+        tenant, user = self._tenant, ids.number("user", user)
         limit = checks.page_limit("limit", limit)
         request = MailboxPullRequest((tenant, user), tenant, user, device, cursor, limit)
         return await sync.sync(self._core, request, checks.seconds("wait", wait))
 
     async def listen(
-        self, user: int, cursor: str | None = None, *, device: str = "default"
+        self, user: Id, cursor: str | None = None, *, device: str = "default"
     ) -> AsyncGenerator[SyncPage, None]:
         """Pages of events as they come, never an empty one. Closing raises StoreClosed."""
         while True:
@@ -59,7 +60,7 @@ class Reading(Calls):
 
     async def history(
         self,
-        user: int,
+        user: Id,
         conversation: str,
         *,
         before: int | None = None,
@@ -67,7 +68,7 @@ class Reading(Calls):
         limit: int = 50,
     ) -> HistoryPage:
         """A page of messages, oldest first. It pages forward if `after` is given, else back."""
-        key, core = self._acting(user, conversation), self._core
+        (user, key), core = self._acting(user, conversation), self._core
         before = None if before is None else checks.identifier("before", before)
         after = None if after is None else checks.identifier("after", after)
         checks.page_limit("limit", limit)
@@ -75,10 +76,10 @@ class Reading(Calls):
         return await messages.history(core, user, access, before=before, after=after, limit=limit)
 
     async def get_messages(
-        self, user: int, conversation: str, seqs: Iterable[int]
+        self, user: Id, conversation: str, seqs: Iterable[int]
     ) -> list[Message | None]:
         """In the order asked for. None where the user sees no message with that sequence."""
-        key, core = self._acting(user, conversation), self._core
+        (user, key), core = self._acting(user, conversation), self._core
         if not checks.holds_items(seqs):
             raise checks.wrong_type("seqs", "an iterable of conversation_seq", seqs)
         wanted = [checks.sequence("each seq", seq) for seq in islice(seqs, PAGE_MAX_ITEMS + 1)]
@@ -88,7 +89,7 @@ class Reading(Calls):
 
     async def conversations(
         self,
-        user: int,
+        user: Id,
         *,
         device: str = "default",
         limit: int = 50,
@@ -97,7 +98,7 @@ class Reading(Calls):
     ) -> ConversationPage:
         """The user's conversations, pinned and then newest first, and a cursor to sync on from."""
         self._core.check_usable()
-        checks.identifier("user", user)
+        user = ids.number("user", user)
         checks.label("device", device)
         checks.page_limit("limit", limit)
         return await conversations.conversations(
@@ -110,7 +111,7 @@ class Reading(Calls):
             checks.flag("include_hidden", include_hidden),
         )
 
-    async def _next_page(self, user: int, cursor: str | None, device: str) -> SyncPage:
+    async def _next_page(self, user: Id, cursor: str | None, device: str) -> SyncPage:
         while True:
             with suppress(LaneNotReady):
                 page = await self.sync(user, cursor, device=device, wait=_LISTEN_WAIT_S)

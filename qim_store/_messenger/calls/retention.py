@@ -15,6 +15,7 @@ from qim_store._model.commands import ChangeMembers, Delete, Hold
 from qim_store._model.constants import ID_LIMIT, MIB
 from qim_store._model.records import INBOXES, POLICIES, Inbox, MessageRecord, Policy
 from qim_store._model.results import Erasure, RetentionPolicy
+from qim_store._model.spelling import Id
 from qim_store._pipeline.notes import change_note
 from qim_store._pipeline.sharing import for_each
 from qim_store.contracts import unbroken
@@ -57,14 +58,14 @@ class Retaining(Calls):
         """A moderator's recall, of anyone's message. Repeating it changes nothing."""
         await self._commit(Delete(self._key(conversation), [checks.sequence("seq", seq)]), 0)
 
-    async def erase_user(self, user: int) -> Erasure:
+    async def erase_user(self, user: Id) -> Erasure:
         """Delete all that a user has sent, take them out of their groups, and empty their mailbox.
 
         Shut them out first. If it fails, call it again. `purge` then removes the bytes.
         """
         core, tenant = self._core, self._tenant
         core.check_usable()
-        checks.identifier("user", user)
+        user = ids.number("user", user)
         await core.pipeline.settle()  # so that their list has every conversation
         erased = held = 0
         async for keys in keys_of(core, tenant, user, _CONVERSATIONS_AT_ONCE):

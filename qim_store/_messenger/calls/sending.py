@@ -31,21 +31,24 @@ from qim_store._model.results import (
     RetentionClass,
     SendAck,
 )
+from qim_store._model.spelling import Id
 from qim_store._pipeline.batcher import BATCH_MAX_BYTES, BATCH_MAX_ITEMS
 
 _TURN_S = 0.01  # of checking messages, before other tasks get a turn
 
 
 class Sending(Calls):
+    _send_step = BATCH_MAX_ITEMS
+
     async def send(
         self,
-        sender: int | None,
+        sender: Id | None,
         conversation: str,
         body: str | bytes,
         *,
         client_message_id: ClientMessageId | None = None,
         type: str = "text",
-        mentions: Iterable[int] = (),
+        mentions: Iterable[Id] = (),
         reply_to: int | None = None,
         metadata: Mapping[str, Any] | None = None,
         counts_as_unread: bool = True,
@@ -78,12 +81,12 @@ class Sending(Calls):
             raise PayloadTooLarge(f"send_many takes up to {SEND_MANY_MAX:,} messages; split them")
         answers: list[SendAck | QimError] = []
         while len(answers) < len(waiting):
-            answers += await self._send_some(waiting[len(answers) : len(answers) + BATCH_MAX_ITEMS])
+            answers += await self._send_some(waiting[len(answers) : len(answers) + self._send_step])
         return answers
 
     async def edit(
         self,
-        user: int,
+        user: Id,
         conversation: str,
         seq: int,
         body: str | bytes,
@@ -91,7 +94,7 @@ class Sending(Calls):
         if_revision: int | None = None,
     ) -> Message:
         """Replace the body of one's own message. `if_revision` guards against a lost update."""
-        key, data = self._acting(user, conversation), checks.body(body)
+        (user, key), data = self._acting(user, conversation), checks.body(body)
         if if_revision is not None:
             checks.sequence("if_revision", if_revision)
         checks.sequence("seq", seq)
@@ -101,9 +104,9 @@ class Sending(Calls):
         record = cast(MessageRecord, await self._commit(command, len(data)))
         return views.message(record, user, ids.conversation_id(key))
 
-    async def recall(self, user: int, conversation: str, seq: int) -> None:
+    async def recall(self, user: Id, conversation: str, seq: int) -> None:
         """Take back one's own message, leaving a tombstone. Repeating it changes nothing."""
-        key = self._acting(user, conversation)
+        user, key = self._acting(user, conversation)
         await self._commit(Revise(key, user, checks.sequence("seq", seq)), 0)
 
     def _prepare(self, message: Outgoing) -> Send:

@@ -4,45 +4,46 @@ from collections.abc import Iterable
 
 from qim_store._messenger import conversations, inbox, messages
 from qim_store._messenger.calls.base import Calls
-from qim_store._model import checks, visibility
+from qim_store._model import checks, ids, visibility
 from qim_store._model import users as packing
 from qim_store._model.constants import PAGE_MAX_ITEMS
 from qim_store._model.inbox import NO_MARKS
 from qim_store._model.results import (
     InboxState,
+    StoredId,
     Unread,
 )
+from qim_store._model.spelling import Id
 
 
 class Unreads(Calls):
-    async def unread(self, user: int, conversation: str) -> Unread:
-        _, unread = await messages.read_state(self._core, user, self._acting(user, conversation))
+    async def unread(self, user: Id, conversation: str) -> Unread:
+        user, key = self._acting(user, conversation)
+        _, unread = await messages.read_state(self._core, user, key)
         return unread
 
-    async def mark_read(self, user: int, conversation: str, seq: int) -> None:
+    async def mark_read(self, user: Id, conversation: str, seq: int) -> None:
         """Move the read position forward to `seq`, or to the newest message if that is lower.
 
         It also ends `marked_unread`.
         """
-        key = self._acting(user, conversation)
+        user, key = self._acting(user, conversation)
         checks.identifier("seq", seq)
         access = await messages.access_of(self._core.stores.messages, user, key)
         await self._core.pipeline.reads.submit([(key, user, min(seq, access.newest_seq()))], 0)
         if (await inbox.marks_of(self._core, self._tenant, user)).get(key, NO_MARKS).marked_unread:
             await inbox.update(self._core, user, access, {"marked_unread": False})
 
-    async def unread_total(self, user: int) -> Unread:
+    async def unread_total(self, user: Id) -> Unread:
         """For the badge. Hidden conversations add nothing, and muted ones only mentions."""
         self._core.check_usable()
-        return await conversations.unread_total(
-            self._core, self._tenant, checks.identifier("user", user)
-        )
+        return await conversations.unread_total(self._core, self._tenant, ids.number("user", user))
 
     async def read_positions(
-        self, user: int, conversation: str, *, users: Iterable[int] | None = None
-    ) -> dict[int, int]:
+        self, user: Id, conversation: str, *, users: Iterable[Id] | None = None
+    ) -> dict[StoredId, int]:
         """For receipts: how far each present member has read, or those of them among `users`."""
-        key = self._acting(user, conversation)
+        user, key = self._acting(user, conversation)
         wanted = None if users is None else checks.user_list("users", users, PAGE_MAX_ITEMS)
         if not packing.contains(roster := await self._roster(key), user):
             raise visibility.not_a_member(user, key)
@@ -56,7 +57,7 @@ class Unreads(Calls):
 
     async def update_inbox(
         self,
-        user: int,
+        user: Id,
         conversation: str,
         *,
         pinned: bool | None = None,
@@ -65,7 +66,7 @@ class Unreads(Calls):
         marked_unread: bool | None = None,
     ) -> InboxState:
         """Set those that are given, and tell the user's devices. A new message ends `hidden`."""
-        key = self._acting(user, conversation)
+        user, key = self._acting(user, conversation)
         given = {"pinned": pinned, "muted": muted, "hidden": hidden, "marked_unread": marked_unread}
         changes = {name: checks.flag(name, on) for name, on in given.items() if on is not None}
         access = await messages.access_of(self._core.stores.messages, user, key)

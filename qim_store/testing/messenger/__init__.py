@@ -7,6 +7,7 @@ from qim_store.testing.messenger.damage import DamageSuite
 from qim_store.testing.messenger.delivery import DeliverySuite
 from qim_store.testing.messenger.groups import GroupSuite
 from qim_store.testing.messenger.handles import HandleSuite
+from qim_store.testing.messenger.ids import IdSuite
 from qim_store.testing.messenger.inbox import InboxSuite
 from qim_store.testing.messenger.lanes import LaneSuite
 from qim_store.testing.messenger.limits import LimitSuite
@@ -37,6 +38,7 @@ class MessengerSuites(
     RevisionSuite,
     DamageSuite,
     TenantSuite,
+    IdSuite,
     SendingSuite,
     PagingSuite,
     GroupSuite,

@@ -1,0 +1,144 @@
+"""The messenger of a store with str or UUID ids: each call, translated around the plain one."""
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import NoneType
+from typing import Any, get_args
+
+from msgspec.structs import replace
+
+from qim_store._messenger.core import Core
+from qim_store._messenger.id_places import PARAMETERS, READS, RETURNS
+from qim_store._messenger.messenger import Messenger
+from qim_store._messenger.translation import Argument, Translation
+from qim_store._model import checks
+from qim_store._model.commands import Outgoing
+from qim_store._model.errors import QimError
+from qim_store._model.results import SendAck
+from qim_store.contracts import unbroken
+
+_SEND_STEP_IDS = 16_384  # that `send_many` registers together
+
+
+def messenger_on(core: Core) -> Messenger:
+    return Messenger(core) if core.names.id_type is int else NamedMessenger(core)
+
+
+class NamedMessenger(Messenger):
+    """`listen` and `send_many` are inherited: they stand on `sync` and `_send_some`."""
+
+    _send_step = 4_096
+
+    def __init__(self, core: Core, tenant: int = 0) -> None:
+        super().__init__(core, tenant)
+        self._plain = Messenger(core, tenant)
+
+    async def _send_some(self, messages: list[Outgoing]) -> list[SendAck | QimError]:
+        translation, count = Translation(self._core.names, self._tenant), 0
+        checked: list[dict[str, Argument] | QimError] = []
+        for message in messages:
+            try:
+                checked.append(arguments := await _check_outgoing(translation, message))
+                count += sum(len(argument.names) for argument in arguments.values())
+            except QimError as error:
+                checked.append(error.with_traceback(None))
+            if count >= _SEND_STEP_IDS:
+                break
+        try:
+            await translation.resolve(register=True)
+            numbered = [
+                replace(message, **{name: translation.inward(own) for name, own in entry.items()})
+                for message, entry in zip(messages, checked, strict=False)
+                if isinstance(entry, dict)
+            ]
+            with self._expecting(translation):
+                sent = await self._plain.send_many(numbered)
+        except QimError as error:
+            return [error if isinstance(entry, dict) else entry for entry in checked]
+        answers = iter(await translation.outward(sent))
+        merged = [next(answers) if isinstance(entry, dict) else entry for entry in checked]
+        return [await translation.reworded(a) if isinstance(a, QimError) else a for a in merged]
+
+    def _expecting(self, translation: Translation) -> AbstractContextManager[None]:
+        guard = self._core.name_guard
+        return nullcontext() if guard is None else guard.expecting(translation.notes())
+
+    async def _run(
+        self, name: str, translation: Translation, plain: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        await translation.resolve(register=name not in READS)
+        if name in READS:
+            result = await plain()
+            while not await translation.still_holds():
+                result = await plain()
+            return result
+        if name == "update_inbox" and self._core.name_guard is not None:
+            with unbroken():  # it may be a chat's first write, and it passes no commit
+                await self._core.names.confirm(translation.notes())
+                return await plain()
+        with self._expecting(translation):
+            return await plain()
+
+
+async def _check_outgoing(translation: Translation, message: object) -> dict[str, Argument]:
+    if not isinstance(message, Outgoing):
+        raise checks.wrong_type("each message", "a qim_store.Outgoing", message)
+    arguments = {
+        name: await translation.check(name, value)
+        for name, optional in _OUTGOING
+        if (value := getattr(message, name)) is not None or not optional
+    }
+    for argument in arguments.values():
+        translation.add(argument)
+    return arguments
+
+
+def _id_parameters(function: Callable[..., Any]) -> dict[str, tuple[int, bool]]:
+    """Each with its position, and whether it may be None."""
+    parameters = list(inspect.signature(function).parameters.values())
+    return {
+        parameter.name: (index, NoneType in get_args(parameter.annotation))
+        for index, parameter in enumerate(parameters)
+        if parameter.name in PARAMETERS
+    }
+
+
+def _translated(name: str) -> Callable[..., Awaitable[Any]]:
+    method, returned = getattr(Messenger, name), RETURNS.get(name)
+    parameters = _id_parameters(method)
+
+    @functools.wraps(method)
+    async def call(self: NamedMessenger, /, *args: Any, **kwargs: Any) -> Any:
+        self._core.check_usable()
+        translation = Translation(self._core.names, self._tenant)
+        given: dict[Any, Any] = dict(enumerate((self._plain, *args))) | kwargs  # by index or name
+        arguments: dict[Any, Argument] = {}
+        for parameter, (index, optional) in parameters.items():
+            at = parameter if parameter in kwargs else index
+            if at in given and (given[at] is not None or not optional):
+                arguments[at] = await translation.check(parameter, given[at])
+                translation.add(arguments[at])
+
+        def plain() -> Any:
+            own = given | {at: translation.inward(argument) for at, argument in arguments.items()}
+            positional = [own.pop(index) for index in range(len(args) + 1)]
+            return method(*positional, **own)
+
+        try:
+            result = await self._run(name, translation, plain)
+        except QimError as error:
+            if (reworded := await translation.reworded(error)) is error:
+                raise
+            raise reworded.with_traceback(error.__traceback__) from error.__cause__
+        return await translation.outward(result, returned)
+
+    return call
+
+
+_OUTGOING = [(name, optional) for name, (_, optional) in _id_parameters(Outgoing).items()]
+
+for _name, _method in inspect.getmembers(Messenger, inspect.iscoroutinefunction):
+    if not _name.startswith("_") and (_name in READS or _id_parameters(_method)):
+        setattr(NamedMessenger, _name, _translated(_name))
