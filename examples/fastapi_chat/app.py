@@ -8,6 +8,7 @@ from uuid import UUID
 
 import jwt
 from fastapi import Body, Depends, FastAPI, Header, HTTPException, Request
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from fastapi.sse import EventSourceResponse, ServerSentEvent
@@ -61,6 +62,13 @@ async def answer_error(request: Request, error: QimError):
         return JSONResponse({"code": error.code, "detail": str(error)}, STATUSES[error.code])
     log.error("the chat store failed", exc_info=error)  # not for clients: it may name servers
     return JSONResponse({"code": error.code}, 503 if error.retryable else 500)
+
+
+@app.exception_handler(RequestValidationError)
+async def answer_bad_request(request: Request, error: RequestValidationError):
+    # The default echoes the input, and fails on half an emoji, which JavaScript easily sends.
+    problems = [{"loc": each["loc"], "msg": each["msg"]} for each in error.errors()]
+    return JSONResponse({"detail": problems}, 422)
 
 
 class Draft(BaseModel):

@@ -166,5 +166,7 @@ def check_refusals(client):
     own = token_of(user)
     for text, status in ("one", 200), ("two", 409), ("", 422):
         assert client.post(chat, json={"key": "k", "text": text}, headers=own).status_code == status
+    half_an_emoji, kind = r'{"key": "e", "text": "\ud83d"}', {"Content-Type": "application/json"}
+    assert client.post(chat, content=half_an_emoji, headers=own | kind).status_code == 422
     for path in "/chats?page_token=nonsense", f"{chat}?before=-1":
         assert client.get(path, headers=own).status_code == 400
