@@ -1,5 +1,6 @@
 """The messenger of a store with str or UUID ids: each call, translated around the plain one."""
 
+import asyncio
 import functools
 import inspect
 from collections.abc import Awaitable, Callable
@@ -20,6 +21,7 @@ from qim_store._model.results import SendAck
 from qim_store.contracts import unbroken
 
 _SEND_STEP_IDS = 16_384  # that `send_many` registers together
+_TURN_MESSAGES = 512  # checked, before other tasks get a turn
 
 
 def messenger_on(core: Core) -> Messenger:
@@ -46,6 +48,8 @@ class NamedMessenger(Messenger):
                 checked.append(error.with_traceback(None))
             if count >= _SEND_STEP_IDS:
                 break
+            if not len(checked) % _TURN_MESSAGES:
+                await asyncio.sleep(0)
         try:
             await translation.resolve(register=True)
             numbered = [

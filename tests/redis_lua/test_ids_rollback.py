@@ -44,8 +44,14 @@ async def test_no_write_outlives_its_names(server, tmp_path):
         server.replace_files(files)
         await again(lambda: im.update_inbox("flo", note_to_self, pinned=True))
 
+        files = server.copy_files(tmp_path / "third copy")
+        await im.send("ann", CHAT, "lost", mentions=["gus"])
+        server.replace_files(files)
+        await again(lambda: im.send("ann", CHAT, "m", mentions=["gus"], client_message_id="k2"))
+
     async with qim_store.open(url, workers=False) as im:
         events = (await im.changes()).events
-        assert [event.actor for event in events] == [None, "ann", "ed", "flo"]
+        assert [event.actor for event in events] == [None, "ann", "ed", "flo", "ann"]
+        assert events[-1].message.mentions == ("gus",)
         assert (events[0].conversation_id, set(events[0].added)) == (room, {"ann", "cy"})
         assert (events[1].conversation_id, events[1].message.mentions) == (CHAT, ("di",))

@@ -134,7 +134,8 @@ class IdSuite(Suite):
         async def greet(im: Messenger, sender: Any) -> SendAck:
             return await im.send(sender, direct(sender, "hub"), sender)
 
-        slow = harness.hold(stores.messages, "swap_notes", times=1)
+        await other._core.names.numbers(0, "user", ["hub"], register=True)
+        slow = harness.hold(stores.messages, "swap_notes", times=1)  # as "x" takes a free number
         late = harness.spawn(greet(other, "x"))
         await slow.reached()
         await asyncio.gather(greet(one, "y"), greet(other, "z"))
