@@ -13,7 +13,7 @@ EXAMPLES = [
     pytest.param(code, id=f"{page.name}-{number}")
     for page in (
         PAGES[0],
-        *(ROOT / "docs" / f"{name}.md" for name in ("api", "engine", "retention")),
+        *(ROOT / "docs" / f"{name}.md" for name in ("api", "engine", "ids", "retention")),
     )
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 ]

@@ -59,8 +59,8 @@ class Core:
         # Storage that one process owns can't roll back under it.
         if self.names.id_type is not int and not self.stores.messages.backend.exclusive:
             commands = self.pipeline.commands
-            self.name_guard = NameGuard(self.names, commands._handle)
-            commands._handle = self.name_guard.commit
+            self.name_guard = NameGuard(self.names, commands.handle)
+            commands.handle = self.name_guard.commit
         self._loop = asyncio.get_running_loop()
         self._pid = os.getpid()
         self._key_prefix, self._key_numbers = os.urandom(8).hex(), count()

@@ -52,7 +52,8 @@ async def fill(store, count, users, first=0):
 @in_a_loop
 async def test_an_idle_store_drops_all_that_has_expired(tmp_path):
     clock, hour = Clock(), timedelta(hours=1)
-    async with qim_store.open(url_of(tmp_path, SMALL), clock=clock, mailbox_retention=hour) as im:
+    options = {"clock": clock, "mailbox_retention": hour, "changes_retention": timedelta(0)}
+    async with qim_store.open(url_of(tmp_path, SMALL), **options) as im:
         stale = (await im.sync(2)).cursor
         for _ in range(20):
             batch = [Outgoing(1, direct(1, 2), noise(size), retention=hour) for size in (99, 999)]
@@ -205,6 +206,7 @@ async def test_a_tombstone_stays_while_an_older_run_holds_its_key(tmp_path):
 async def test_disk_use_levels_off_under_steady_traffic(tmp_path):
     clock, short = Clock(), timedelta(minutes=5)
     options = {"clock": clock, "mailbox_retention": short, "dedup_window": short}
+    options["changes_retention"] = short
     sizes = []
     async with qim_store.open(url_of(tmp_path, SMALL), **options) as im:
         team = await im.create_group(1, range(50))

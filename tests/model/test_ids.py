@@ -54,7 +54,7 @@ def test_a_conversation_has_one_spelling(name: str) -> None:
     assert len(str(caught.value)) < 200
 
 
-@pytest.mark.parametrize("bad", [-1, TOP + 1, True, 1.0, "1", None])
+@pytest.mark.parametrize("bad", [-1, TOP + 1, True, 1.0, b"1", None])
 def test_an_id_is_never_coerced(bad: object) -> None:
     for make in (lambda: direct(bad, 1), lambda: direct(1, bad), lambda: group(bad)):
         with pytest.raises(InvalidArgument):

@@ -5,7 +5,7 @@ from datetime import timedelta
 from itertools import count
 
 from qim_store import InvalidArgument, Outgoing, Overloaded
-from qim_store._messenger import messenger
+from qim_store._messenger.calls import sending
 from qim_store._model import users
 from qim_store._pipeline import batcher
 from tests.pipeline.support import CHAT, OnEachLayout, only_on
@@ -27,7 +27,7 @@ class TestFairness(OnEachLayout):
         assert set(map(type, answers)) == {InvalidArgument}
 
     async def test_checking_slow_messages(self, im, monkeypatch):
-        monkeypatch.setattr(messenger, "monotonic", count().__next__)
+        monkeypatch.setattr(sending, "monotonic", count().__next__)
         turns, _ = await turns_during(im.send_many([Outgoing(1, CHAT, "m")] * 100))
         assert turns >= 100
 

@@ -276,7 +276,7 @@ async def test_a_silent_archive_holds_up_one_writer_briefly(opening, monkeypatch
 @in_a_loop
 async def test_the_archiver_starts_from_what_a_trim_in_flight_leaves(opening):
     async with opening(archive=None) as old:
-        trim = fault(old._core.stores.log, "trim")
+        trim = fault(old._core.stores.log, "trim", when=lambda stream, _: stream == OUTBOX)
         await say(old, "before")
         await trim.reached()
         await (await opening(workers=False)).close()

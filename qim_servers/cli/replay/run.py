@@ -40,6 +40,7 @@ async def run(
     # A store records neither limit, so the defaults could trim what its owner meant to keep.
     opening = qim_store.open(
         url,
+        ids=int,
         log=log,
         messages=messages,
         archive=archive,
