@@ -15,6 +15,7 @@ from qim_servers.cli.ctl.command import ctl
 from qim_servers.cli.demo.command import demo
 from qim_servers.cli.failures import EXIT_ERROR, EXIT_INTERRUPTED, explain
 from qim_servers.cli.loadgen.command import loadgen
+from qim_servers.cli.migrate import migrate
 from qim_servers.cli.replay.command import replay
 from qim_servers.cli.serve.command import serve
 from qim_servers.cli.serve.token import token
@@ -30,6 +31,7 @@ app.command()(replay)
 app.command()(bench)
 app.command()(loadgen)
 app.command()(audit)
+app.command()(migrate)
 app.command()(files.check)
 app.command()(files.stats)
 app.command()(files.backup)

@@ -1,5 +1,6 @@
 """Finds the backend for a URL, and puts together the stores of one or several."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from importlib.metadata import EntryPoint, entry_points
 from typing import TypeVar
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from qim_store._messenger.options import Settings
 from qim_store._model.constants import MAILBOX_MAX_ENTRIES_LIMIT
 from qim_store._model.errors import ConfigError, NotFound
+from qim_store._model.moves import MIGRATION_FACT, MIGRATIONS
 from qim_store._model.results import Durability
 from qim_store._pipeline.archiver import hold_outbox
 from qim_store._pipeline.stores import Archiving, Stores
@@ -79,8 +81,23 @@ def check_schemes(settings: Settings) -> None:
             raise ConfigError("these messages are on scylla:// already; leave archive= out")
 
 
-async def open_stores(settings: Settings, cleanup: AsyncExitStack) -> Stores:
-    """What exists is opened before anything is created, so that a mistake creates nothing."""
+async def _refuse_unfinished(registry: ShardRegistry) -> None:
+    stored = await registry.fact(MIGRATION_FACT)
+    if stored is not None and not MIGRATIONS.one(stored).finished:
+        raise ConfigError(
+            "a migration into this store has not finished; run the same `qim migrate` again"
+        )
+
+
+async def open_stores(
+    settings: Settings,
+    cleanup: AsyncExitStack,
+    admit: Callable[[ShardRegistry], Awaitable[None]] = _refuse_unfinished,
+) -> Stores:
+    """What exists is opened before anything is created, so that a mistake creates nothing.
+
+    `admit` may refuse the store, before any other part is tied to it.
+    """
     check_schemes(settings)
     opened: list[tuple[StoreUrl, Backend]] = []
 
@@ -114,6 +131,7 @@ async def open_stores(settings: Settings, cleanup: AsyncExitStack) -> Stores:
             await backend_at(url, replace(settings.backend, create=False))
     main = await backend_at(settings.url, settings.backend)
     registry = store_of(main, ShardRegistry)
+    await admit(registry)
     messages = await part("messages", settings.messages_url or settings.url, registry)
     log = await part("log", settings.log_url or settings.url, registry)
     stores = assemble(main, messages, log)
@@ -146,13 +164,17 @@ async def open_to_inspect(settings: Settings, cleanup: AsyncExitStack) -> Stores
     A reader applies its own retention and cap, for good. So these have the widest, and show all
     that any of the store's writers has left.
     """
+    return await open_stores(keeping_everything(settings, create=False), cleanup)
+
+
+def keeping_everything(settings: Settings, *, create: bool) -> Settings:
     backend = replace(
         settings.backend,
-        create=False,
+        create=create,
         mailbox_retention_ms=None,
         mailbox_max_entries=MAILBOX_MAX_ENTRIES_LIMIT,
     )
-    return await open_stores(replace(settings, backend=backend), cleanup)
+    return replace(settings, backend=backend)
 
 
 def assemble(main: Backend, messages: Backend, log: Backend) -> Stores:

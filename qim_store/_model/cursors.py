@@ -19,6 +19,7 @@ from qim_store._model.errors import CursorInvalid, CursorRebased
 SECRET_FACT = "secret"  # its name in the registry
 SECRET_BYTES = 32
 STRETCH_TOKEN_BYTES = 8
+NO_TOKEN = bytes(STRETCH_TOKEN_BYTES)
 _VERSION = b"\x01"
 _HEAD_BYTES = 9
 _SIGNATURE_BYTES = 16

@@ -5,14 +5,14 @@ from time import monotonic
 
 from msgspec import Struct
 
-from qim_store._model import cursors
+from qim_store._model import cursors, moves
 from qim_store._model.errors import CursorExpired, CursorRebased, ReadinessFailed
 from qim_store._model.records import EVENTS, HOLD, CommitEvent
+from qim_store._pipeline.lineage import Lineage
 from qim_store.contracts import OUTBOX, CommitLog, LogSlice
 
 _STEP = 1_024
 _SCAN_MAX = 20_000  # records of any tenant, in one call
-_NO_TOKEN = bytes(cursors.STRETCH_TOKEN_BYTES)
 
 
 class Found(Struct, frozen=True):
@@ -25,8 +25,11 @@ class Found(Struct, frozen=True):
 class Feed:
     """Call it within `unbroken`. A cursor holds the next offset, and the last one's stretch."""
 
-    def __init__(self, log: CommitLog, signer: cursors.Signer, tenant: int) -> None:
+    def __init__(
+        self, log: CommitLog, signer: cursors.Signer, tenant: int, lineage: Lineage
+    ) -> None:
         self._log = log
+        self._lineage = lineage
         self._signer = signer
         self._scope = cursors.changes_scope(tenant)
         self._prefix = tenant.to_bytes(8)
@@ -79,6 +82,8 @@ class Feed:
             return first
         offset, token = cursors.POSITION.unpack(self._signer.unseal("cursor", self._scope, cursor))
         if token != await self._token_before(offset):
+            offset = await self._lineage.outbox_offset(offset, token)
+        if offset is None:
             raise CursorRebased(
                 "the store was restored or rolled back to before this cursor; what it had shown "
                 "may be gone, so start again from an export",
@@ -89,7 +94,9 @@ class Feed:
         return int(offset)
 
     async def _token_before(self, offset: int) -> bytes:
-        return (offset and await self._log.stretch_token(OUTBOX, offset - 1)) or _NO_TOKEN
+        if not offset:
+            return moves.own_token(await self._lineage.moves())
+        return await self._log.stretch_token(OUTBOX, offset - 1) or cursors.NO_TOKEN
 
     async def _expired(self, first: int) -> CursorExpired:
         return CursorExpired(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from qim_store._model import checks, cursors, ids
+from qim_store._model import checks, cursors, ids, moves
 from qim_store._model.constants import ID_LIMIT, LOG_OFFSET_MAX
 from qim_store._model.errors import (
     CursorExpired,
@@ -17,6 +17,7 @@ from qim_store._model.errors import (
     ReadinessFailed,
 )
 from qim_store._model.records import GroupDispatch
+from qim_store._pipeline.lineage import Lineage
 from qim_store.contracts import (
     ApplyResult,
     CommitLog,
@@ -28,7 +29,6 @@ from qim_store.contracts import (
     MailboxStore,
 )
 
-_NO_TOKEN = bytes(cursors.STRETCH_TOKEN_BYTES)
 _LAST_SEQ = ID_LIMIT - 1
 
 
@@ -82,6 +82,7 @@ class MailboxMaterializer:
         self._store = store
         self._log = log
         self._signer = cursors.Signer(secret)
+        self.lineage = Lineage(store.backend)
         self._fences: dict[int, Fence] = {}
         self._replay_through: dict[int, int] = {}
 
@@ -187,7 +188,15 @@ class MailboxMaterializer:
             return None
         scope = cursors.mailbox_scope(request.tenant_id, request.user_id, device)
         seq, token = cursors.POSITION.unpack(self._signer.unseal("cursor", scope, request.cursor))
-        if token != await self._token(shard, seq):
+        if (past := self.lineage.known) is None:
+            past = await self.lineage.moves()
+        if past and seq < ids.mailbox_seq(moves.live_epoch(past[:-1]) + 1, 0):
+            seq = await self.lineage.mailbox_position(
+                request.tenant_id, request.user_id, seq, token
+            )
+        elif token != await self._token(shard, seq):
+            seq = None
+        if seq is None:
             raise CursorRebased(
                 "the store was restored or rolled back to before this cursor; rebuild from "
                 "conversations() and history()"
@@ -195,10 +204,14 @@ class MailboxMaterializer:
         return int(seq)
 
     async def _token(self, shard: int, seq: int) -> bytes:
-        _, offset = ids.split_mailbox_seq(seq)
+        epoch, offset = ids.split_mailbox_seq(seq)
+        if (past := self.lineage.known) is None:
+            past = await self.lineage.moves()
+        if past and seq and epoch < past[-1].live_epoch:
+            return past[-1].token
         if not seq or offset == LOG_OFFSET_MAX:  # before the log's first record
-            return _NO_TOKEN
-        return await self._log.stretch_token(shard, offset) or _NO_TOKEN
+            return cursors.NO_TOKEN
+        return await self._log.stretch_token(shard, offset) or cursors.NO_TOKEN
 
     async def _floor(self, tenant: int, user: int) -> int:
         try:

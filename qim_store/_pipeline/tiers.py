@@ -114,6 +114,9 @@ class TieredMessages(MessageStore):
     ) -> tuple[Sequence[bytes], bytes | None]:
         return await self.hot.list_notes(page_token, limit)
 
+    async def carry_sequences(self, highest: int) -> None:
+        await self.hot.carry_sequences(highest)
+
     async def _archive(self) -> MessageArchive:
         """Checked now and then, since one that was restored would only look shorter."""
         if monotonic() >= self._trusted_until:

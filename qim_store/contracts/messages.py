@@ -118,6 +118,10 @@ class MessageStore(Store, ABC):
     ) -> tuple[Sequence[bytes], bytes | None]:
         """The notes' keys, as `list_conversations` gives its own."""
 
+    async def carry_sequences(self, highest: int) -> None:
+        """Another store gave out sequences up to this. Any later `seq_floor` must be above."""
+        self.backend.check_open()
+
     async def mark_archived(self, stamps: Sequence[tuple[bytes, int, int]], now_ms: int) -> None:
         """The archive has these, as (conversation, seq, stamp). By default, all are kept."""
         self.backend.check_open()

@@ -41,7 +41,7 @@ _CONFIRM, _UNPUBLISHED = script("messages_confirm"), script("messages_unpublishe
 _HEADS, _GET, _SCAN = map(script, ("messages_heads", "messages_get", "messages_scan"))
 _TRANSITIONS, _MEMBERS = script("members_transitions"), script("members_scan")
 _MEMBERS_LIST = script("members_list")
-_EXPIRE = script("messages_expire")
+_EXPIRE, _CARRY = script("messages_expire"), script("messages_carry")
 _NOTES, _SWAP_NOTES = script("notes_get"), script("notes_swap")
 _MARK, _DUE, _DROP = map(script, ("archived_mark", "archived_due", "archived_drop"))
 
@@ -206,6 +206,9 @@ class RedisMessageStore(RedisStore, MessageStore):
     ) -> tuple[Sequence[bytes], bytes | None]:
         self._check_listing(page_token, limit)
         return await _listing.in_buckets(self._fleet(), b"notes", page_token, limit)
+
+    async def carry_sequences(self, highest: int) -> None:
+        await write_all([(instance, _CARRY, [highest]) for instance in self._fleet().instances])
 
     async def drop_expired(self, now_ms: int) -> None:
         for instance, units in self._buckets():

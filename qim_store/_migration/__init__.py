@@ -1,0 +1,1 @@
+"""Moves a stopped store between any two backends."""

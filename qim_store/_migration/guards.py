@@ -1,0 +1,103 @@
+"""Which stores may be migrated from, and into."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from msgspec.structs import replace
+
+from qim_store._migration import walking
+from qim_store._model.cursors import SECRET_FACT, STRETCH_TOKEN_BYTES
+from qim_store._model.errors import ConfigError, Conflict, QimError, StoreLocked
+from qim_store._model.moves import MIGRATION_FACT, MIGRATIONS, Migration
+from qim_store._model.records import encode
+from qim_store._pipeline.sharing import IDENTITY_BYTES
+from qim_store._pipeline.stores import Stores
+from qim_store._pipeline.supervisor import LEASE_TTL_S, RENEW_EVERY_S
+from qim_store.contracts import OUTBOX, ShardRegistry
+
+
+async def check_stopped(source: Stores) -> None:
+    """A handle that neither runs workers nor writes holds no lease, and can't be seen."""
+    registry, shards = source.registry, range(source.mailboxes.shards)
+    names = ["fanout", "housekeeping", "archiver", *await walking.clock_windows(registry)]
+    names += [f"{kind}/{shard}" for kind in ("mailbox", "sessions") for shard in shards]
+    if any(await registry.leases(names)) or await registry.attend(os.urandom(IDENTITY_BYTES), 0):
+        raise StoreLocked(
+            "the source is in use; stop every process that has it open. One that was killed "
+            "counts for up to three minutes more."
+        )
+
+
+async def admit_target(registry: ShardRegistry) -> None:
+    if (stored := await registry.fact(MIGRATION_FACT)) is None:
+        if await registry.fact(SECRET_FACT) is not None:
+            raise _occupied()
+    elif MIGRATIONS.one(stored).finished:
+        raise ConfigError(
+            "a migration into the destination has finished; use it, or give a new one"
+        )
+
+
+@asynccontextmanager
+async def sole_writer(registry: ShardRegistry) -> AsyncIterator[None]:
+    owner = os.urandom(IDENTITY_BYTES)
+    if (lease := await registry.acquire(MIGRATION_FACT, owner, LEASE_TTL_S)) is None:
+        raise StoreLocked(
+            "another migration is writing to the destination; if it was killed, try again in "
+            "ten seconds"
+        )
+
+    async def renew() -> None:
+        while True:
+            await asyncio.sleep(RENEW_EVERY_S)
+            with suppress(QimError):  # the copy meets the same fault, and reports it
+                await registry.acquire(MIGRATION_FACT, owner, LEASE_TTL_S)
+
+    renewing = asyncio.create_task(renew())
+    try:
+        yield
+    finally:
+        renewing.cancel()
+        await asyncio.wait([renewing])
+        with suppress(QimError):  # it runs out by itself
+            await registry.release(lease)
+
+
+async def begin(target: Stores, source: bytes, seq_floor: int) -> tuple[Migration, bool]:
+    """Mark the destination, so that nothing opens it. Also returns whether it was marked."""
+    stored = await target.registry.fact(MIGRATION_FACT)
+    if stored is None and not await _is_empty(target):
+        raise _occupied()
+    fresh = Migration(source, seq_floor, os.urandom(STRETCH_TOKEN_BYTES))
+    migration = MIGRATIONS.one(await target.registry.fix_fact(MIGRATION_FACT, encode(fresh)))
+    if migration.source != source:
+        raise source_changed()
+    return migration, stored is not None
+
+
+async def finish(target: Stores, migration: Migration) -> None:
+    done = encode(replace(migration, finished=True))
+    if not await target.registry.swap_fact(MIGRATION_FACT, encode(migration), done):
+        raise Conflict("another migration has changed the destination; start again with a new one")
+
+
+def source_changed() -> Conflict:
+    return Conflict(
+        "the source has changed since this migration began, or is another store; delete the "
+        "destination and start again"
+    )
+
+
+async def _is_empty(target: Stores) -> bool:
+    store = target.messages
+    for listing in store.list_conversations, store.list_notes, target.mailboxes.list_mailboxes:
+        async for page in walking.pages(listing):
+            if page:
+                return False
+    return not (await target.log.bounds(OUTBOX)).end
+
+
+def _occupied() -> ConfigError:
+    return ConfigError("the destination is a store already; give a URL where there is none yet")

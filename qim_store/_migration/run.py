@@ -1,0 +1,69 @@
+"""A migration's phases, in order. Each can be cut short and run again.
+
+The destination is marked before its first write, and can't be opened until it has been verified.
+"""
+
+from contextlib import AsyncExitStack
+
+from msgspec.structs import replace
+
+from qim_store._messenger import backends
+from qim_store._messenger.options import Settings
+from qim_store._migration import conversations, guards, mailboxes, state, streams, survey
+from qim_store._migration.job import Job, Progress, Report
+from qim_store._migration.spill import temporary_spill
+from qim_store._migration.verification import verify
+from qim_store._model.errors import ConfigError
+from qim_store.contracts import OUTBOX, unbroken
+
+
+async def migrate(source: Settings, target: Settings, progress: Progress) -> Report:
+    """The destination is ready if the report has no differences. Its shards default to the same."""
+    _check_urls(source, target)
+    async with AsyncExitStack() as cleanup:
+        old = await backends.open_to_inspect(source, cleanup)
+        await guards.check_stopped(old)
+        shards = target.backend.shards or old.mailboxes.shards
+        target = replace(target, backend=replace(target.backend, shards=shards))
+        new = await backends.open_stores(
+            backends.keeping_everything(target, create=True), cleanup, guards.admit_target
+        )
+        await cleanup.enter_async_context(guards.sole_writer(new.registry))
+        spill = cleanup.enter_context(temporary_spill())
+        job = Job(old, new, spill, target.backend.now_ms, progress, Report(shards))
+        with unbroken():  # a server that restarts may lose what has been verified
+            await _run(job, target.archive_after_ms)
+        return job.report
+
+
+async def _run(job: Job, keep_hot_ms: int) -> None:
+    await survey.drain(job)
+    outbox = await job.source.log.bounds(OUTBOX)
+    found = await survey.take(job)
+    migration, job.report.resumed = await guards.begin(job.target, found.digest, found.seq_floor)
+    used = await survey.read_mailboxes(job)
+    old_streams, live_epoch = await streams.record_move(job, used, migration.token)
+    await state.copy_facts(job)
+    await state.copy_notes(job)
+    await conversations.copy(job, migration.seq_floor, keep_hot_ms)
+    await state.copy_sessions(job)
+    await mailboxes.copy(job, old_streams, live_epoch)
+    await streams.copy_outbox(job)
+    for backend in job.target.backends():
+        await backend.barrier()
+    await verify(job, old_streams, migration.seq_floor)
+    await guards.check_stopped(job.source)
+    if await job.source.log.bounds(OUTBOX) != outbox:
+        raise guards.source_changed()
+    if not job.report.differences:
+        await guards.finish(job.target, migration)
+
+
+def _check_urls(source: Settings, target: Settings) -> None:
+    backends.check_schemes(target)
+    if "memory" in (source.url.scheme, target.url.scheme):
+        raise ConfigError("memory:// lasts only as long as its handle; give a store that is kept")
+    taken = source.url, source.messages_url, source.log_url, source.archive_url
+    for url in target.url, target.messages_url, target.log_url, target.archive_url:
+        if url is not None and url in taken:
+            raise ConfigError(f"{url} is a part of the source; the destination needs its own")

@@ -1,0 +1,54 @@
+"""Copies what can simply be written again: facts, notes, conversation sets and read positions."""
+
+from qim_store._migration import walking
+from qim_store._migration.job import Job
+from qim_store._model import users
+from qim_store._model.cursors import SECRET_FACT
+from qim_store._model.errors import Conflict
+from qim_store._model.records import encode
+from qim_store._pipeline.retention import ProgressMark
+from qim_store.contracts import ShardRegistry
+
+_PROGRESS_MARK = "progress-mark"
+
+
+async def portable_facts(registry: ShardRegistry) -> dict[str, bytes]:
+    """The rest name a store's own parts, or offsets in its own log."""
+    facts, secret = await walking.clock_windows(registry), await registry.fact(SECRET_FACT)
+    return facts if secret is None else facts | {SECRET_FACT: secret}
+
+
+async def copy_facts(job: Job) -> None:
+    registry = job.target.registry
+    facts = await portable_facts(job.source.registry)
+    # Tells the audit that no dispatch from before now is remembered here.
+    facts[_PROGRESS_MARK] = encode(ProgressMark(job.now_ms(), [0] * job.target.mailboxes.shards))
+    for name, value in facts.items():
+        await registry.swap_fact(name, await registry.fact(name), value)
+
+
+async def copy_notes(job: Job) -> None:
+    source, target = job.source.messages, job.target.messages
+    steps = job.spill.keys("notes", walking.NOTES_IN_A_STEP)
+    for keys in job.tracked("copying notes", "notes", steps):
+        rows = zip(keys, await target.notes(keys), await source.notes(keys), strict=True)
+        swaps = [
+            (key, None, value) for key, old, value in rows if old is None and value is not None
+        ]
+        if swaps and not all(await target.swap_notes(swaps)):
+            raise Conflict("something else is writing to the destination; stop it, and run again")
+
+
+async def copy_sessions(job: Job) -> None:
+    source, target, spill = job.source.sessions, job.target.sessions, job.spill
+
+    async def copy_set(owner: walking.Owner) -> None:
+        async for keys in walking.conversation_set(source, owner):
+            await target.update(joins=[(key, users.pack(owner[1])) for key in keys])
+
+    for owners in job.tracked("copying lists", "users", spill.steps("users", walking.STEP)):
+        await walking.few_at_a_time(copy_set, owners)
+    for pairs in job.tracked("copying reads", "members", spill.steps("members", walking.STEP)):
+        found = zip(pairs, await source.read_positions(pairs), strict=True)
+        if reads := [(key, user, seq) for (key, user), seq in found if seq]:
+            await target.update(reads=reads)
