@@ -42,6 +42,7 @@ async def list_keys(stores: Stores, spill: Spill) -> None:
 async def drain(job: Job) -> None:
     """Afterwards no event is on its way, so the destination need recognize no repeat."""
     messages, log = job.source.messages, job.source.log
+    # The pipeline's own recovery is bounded, and may leave some for later.
     async for keys in walking.pages(messages.list_conversations):
         if keys and (events := (await messages.load(list(set(keys)), [])).unpublished):
             await messages.hand_over(log)

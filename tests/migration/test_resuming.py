@@ -128,6 +128,22 @@ def test_a_source_that_changed_meanwhile_is_noticed(source, tmp_path, change):
     asyncio.run(run())
 
 
+def test_named_ids_keep_their_numbers(tmp_path):
+    async def run():
+        old, new = lsm(tmp_path / "old", 1), lsm(tmp_path / "new", 2)
+        async with old.open(ids=str) as store:
+            room = await store.create_group("room", ["ann", "bob"])
+            await store.settle()
+            cursor = (await store.sync("bob")).cursor
+        await move(old, new)
+        async with new.open(ids=str) as store:
+            await store.add_members(room, ["cy"])
+            await store.settle()
+            assert [event.added for event in (await store.sync("bob", cursor)).events] == [("cy",)]
+
+    asyncio.run(run())
+
+
 def test_refusals(source, tmp_path):
     async def run():
         used, done = lsm(tmp_path / "used", 4), lsm(tmp_path / "done")
@@ -139,7 +155,11 @@ def test_refusals(source, tmp_path):
         for target, why in (used, "a store already"), (done, "has finished"), (source, "a part of"):
             with pytest.raises(ConfigError, match=why):
                 await migrate(source, target)
-        await (await used.open()).close()
+        used.options["log"] = f"lsm://{tmp_path}/log"
+        with pytest.raises(ConfigError, match="a store already"):
+            await migrate(source, used)
+        assert not (tmp_path / "log").exists()
+        await (await used.open(log=None)).close()
 
     asyncio.run(run())
 
