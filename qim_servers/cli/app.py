@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from qim_servers.cli import files, instances
+from qim_servers.cli import files, instances, transfer
 from qim_servers.cli.audit import audit
 from qim_servers.cli.bench.command import bench
 from qim_servers.cli.ctl.certs import certs
@@ -32,6 +32,8 @@ app.command()(bench)
 app.command()(loadgen)
 app.command()(audit)
 app.command()(migrate)
+app.command()(transfer.export)
+app.command("import")(transfer.import_)
 app.command()(files.check)
 app.command()(files.stats)
 app.command()(files.backup)

@@ -63,8 +63,9 @@ class Comparison:
             while record is not None:
                 await self._leave(record, is_held)
                 record, is_held = await anext(messages, None), False
+        imported = self._head.imported_changes if self._head else ()
         for seq in self._rosters - self._changes:
-            if 0 < seq <= self._due.last_seq:
+            if 0 < seq <= self._due.last_seq and not any(a <= seq <= b for a, b in imported):
                 await self._check_unheld_change(seq)
 
     async def _messages(self) -> AsyncGenerator[MessageRecord, None]:
@@ -115,7 +116,9 @@ class Comparison:
             self._delivered.clear()
         if record.seq > self._due.last_seq:
             return
-        if not is_held:
+        if record.imported is not None:
+            revisions += record.imported.revision
+        elif not is_held:
             owed = Owed(_NAMES[MESSAGE], record.seq, record.message_id)
             audience = await self._members(record)
             if self._head and self._head.mention_only:

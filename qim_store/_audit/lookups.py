@@ -224,6 +224,8 @@ async def _in_mailbox(stores: Stores, record: MessageRecord, audience: bytes, us
             event = EVENTS.one(entry.payload)
             if event.kind is MESSAGE and event.event_id == record.message_id:
                 return _presence(user, entry.mailbox_seq, "in the mailbox")
+    if record.imported is not None:
+        return _presence(user, None, "imported, so it is in history only")
     if not users.contains(audience, user):
         return _presence(user, None, "not a member when it was sent, or not mentioned")
     if kept.floor:

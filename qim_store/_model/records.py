@@ -49,6 +49,13 @@ class KeyType(IntEnum):
     UUID = 2
 
 
+class Imported(Record, frozen=True):
+    """A message as it was in its file. No mailbox was told of it, or of those revisions."""
+
+    revision: int
+    counts_as_unread: bool
+
+
 class MessageRecord(Record, frozen=True):
     conversation: bytes
     seq: int
@@ -73,6 +80,7 @@ class MessageRecord(Record, frozen=True):
     held: bool = False  # by its own retention class
     due_ms: int = 0  # the expiry that a hold has suspended
     rewrites: int = 0  # changes that no user sees
+    imported: Imported | None = None
 
     @property
     def stamp(self) -> int:
@@ -94,6 +102,8 @@ class Head(Record, frozen=True):
     owner: int | None = None  # the user who created it, if one did
     mention_only: bool = False
     held: bool = False  # in a direct chat too
+    # Changes of members that no mailbox was told of, as the first and last seq of each run.
+    imported_changes: tuple[tuple[int, int], ...] = ()
 
 
 class Claim(Record, frozen=True):

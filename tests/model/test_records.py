@@ -58,6 +58,7 @@ INTENT = _conversations.Intent(
 )
 INTENT_HEX = "97 01 c4016e 90 02 80 c0 c40175"
 GOLDEN = [
+    (records.Imported(revision=2, counts_as_unread=True), "93 01 02 c3"),
     (records.Policy(default_ms=2, custom_ms=3, held=True), "94 01 02 03 c3"),
     (
         records.Inbox(marks={b"c": records.ChatMarks(pinned=True, hidden_through=2)}),
@@ -111,9 +112,10 @@ GOLDEN = [
             held=True,
             due_ms=11,
             rewrites=12,
+            imported=records.Imported(revision=13, counts_as_unread=True),
         ),
-        "dc0018 01 c40163 03 c4016d cf7fffffffffffffff c4016b 01 a174 cf0000018bcfe56800 04 05"
-        "c3 920607 c0 c4027b7d c2 08 c40162 02 09 0a c3 0b 0c",
+        "dc0019 01 c40163 03 c4016d cf7fffffffffffffff c4016b 01 a174 cf0000018bcfe56800 04 05"
+        "c3 920607 c0 c4027b7d c2 08 c40162 02 09 0a c3 0b 0c 93 01 0d c3",
     ),
     (
         records.Head(
@@ -127,8 +129,9 @@ GOLDEN = [
             origin=b"o",
             owner=7,
             mention_only=True,
+            imported_changes=((8, 9),),
         ),
-        "9c 01 02 03 04 c40161 05 06 c3 c4016f 07 c3 c2",
+        "9d 01 02 03 04 c40161 05 06 c3 c4016f 07 c3 c2 91 920809",
     ),
     (
         records.Claim(conversation=b"c", fingerprint=b"f", message_id=b"m", seq=2, expires_ms=3),

@@ -1,0 +1,1 @@
+"""Export and import, in the format of docs/export.md."""

@@ -1,0 +1,236 @@
+"""Reads a store, which may be in use, as the lines of a file.
+
+Each conversation is cut at the head that was read first, so all that its lines refer to is there.
+"""
+
+import sqlite3
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+
+from msgspec import Struct
+
+from qim_store._messenger.messages import accesses_of
+from qim_store._model import ids, inbox, notes, users, views, visibility
+from qim_store._model.constants import MIB
+from qim_store._model.errors import NotFound
+from qim_store._model.records import INBOXES, POLICIES, Head, MessageRecord, Policy
+from qim_store._pipeline.stores import Stores
+from qim_store._transfer import lines, membership, rendering
+from qim_store._transfer.membership import StoredChange
+from qim_store._transfer.naming import Naming
+from qim_store._transfer.rendering import Where
+from qim_store._transfer.scratch import scratch
+from qim_store.contracts import unbroken
+
+_STEP = 256
+_BODIES_AT_ONCE = 16 * MIB
+_SCHEMA = """
+CREATE TABLE chats (key PRIMARY KEY, last_seq) WITHOUT ROWID;
+CREATE TABLE notes (key PRIMARY KEY) WITHOUT ROWID;
+"""
+_Listing = Callable[[bytes | None, int], Awaitable[tuple[Sequence[bytes], bytes | None]]]
+
+
+class Scope(Struct, frozen=True):
+    """With a conversation or a user, no tenant means tenant 0."""
+
+    tenant: int | None = None
+    conversation: str | None = None
+    user: str | None = None
+
+
+async def export(
+    stores: Stores,
+    scope: Scope,
+    now_ms: Callable[[], int],
+    write: Callable[[bytes], object],
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> dict[str, int]:
+    """Returns how much it wrote. The end record comes only if all went well."""
+    with unbroken(), scratch(_SCHEMA) as db:
+        naming = await Naming.for_export(stores)
+        return await _Export(stores, naming, db, now_ms, write).run(scope, progress)
+
+
+class _Export:
+    def __init__(
+        self,
+        stores: Stores,
+        naming: Naming,
+        db: sqlite3.Connection,
+        now_ms: Callable[[], int],
+        write: Callable[[bytes], object],
+    ) -> None:
+        self._store, self._sessions = stores.messages, stores.sessions
+        self._naming = naming
+        self._db = db
+        self._now_ms = now_ms
+        self._write = write
+        self._user: int | None = None
+        self._counts = {"conversations": 0, "messages": 0, "records": 0}
+
+    async def run(self, scope: Scope, progress: Callable[[int, int], None]) -> dict[str, int]:
+        await self._select(scope)
+        header = lines.Header(version=lines.VERSION, ids=self._naming.kind, sealed=True)
+        header.user = scope.user
+        self._write(lines.encode_lines([header]))
+        for (key,) in self._db.execute("SELECT key FROM notes WHERE key >= ?", (notes.POLICY,)):
+            await self._policy(key)
+        (total,), done, keys = self._db.execute("SELECT count(*) FROM chats").fetchone(), 0, [b""]
+        query = "SELECT key FROM chats WHERE key > ? ORDER BY key LIMIT ?"
+        while keys := [key for (key,) in self._db.execute(query, (keys[-1], _STEP))]:
+            for key, head in zip(keys, await self._store.heads(keys), strict=True):
+                if head is not None:
+                    await self._conversation(key, head)
+                progress(done := done + 1, total)
+        for (key,) in self._db.execute("SELECT key FROM notes WHERE key < ?", (notes.POLICY,)):
+            await self._inbox(key, is_whole=scope.conversation is None)
+        self._write(lines.encode_lines([lines.End(records=self._counts["records"])]))
+        return self._counts
+
+    async def _select(self, scope: Scope) -> None:
+        tenant, is_narrow = scope.tenant or 0, (scope.conversation, scope.user) != (None, None)
+        prefix = tenant.to_bytes(8) if is_narrow or scope.tenant is not None else b""
+        if scope.user is None:
+            kinds = notes.POLICY + prefix, notes.INBOX + prefix
+            await self._list("notes", self._store.list_notes, kinds)
+        else:
+            name = lines.id_text(self._naming.kind, "the user", scope.user)
+            (self._user,) = await self._naming.numbers(tenant, False, [name], register=False)
+            self._add("notes", [notes.inbox_key(tenant, self._user)])
+        if scope.conversation is not None:
+            key = await self._naming.conversation(tenant, scope.conversation)
+            if (await self._store.heads([key]))[0] is None:
+                raise NotFound(f"tenant {tenant} has no conversation {scope.conversation}")
+            self._add("chats", [key])
+        elif self._user is not None:
+            after = None
+            while keys := await self._sessions.conversations(tenant, self._user, after, _STEP):
+                self._add("chats", keys)
+                after = keys[-1]
+        else:
+            await self._list("chats", self._store.list_conversations, (prefix,))
+
+    async def _list(self, table: str, listing: _Listing, prefixes: tuple[bytes, ...]) -> None:
+        token = None
+        while True:
+            keys, token = await listing(token, 4 * _STEP)
+            self._add(table, [key for key in keys if key.startswith(prefixes)])
+            if token is None:
+                return
+
+    def _add(self, table: str, keys: Sequence[bytes]) -> None:
+        self._db.executemany(f"INSERT OR IGNORE INTO {table} (key) VALUES (?)", zip(keys))
+
+    def _emit(self, found: Sequence[lines.Line]) -> None:
+        self._counts["records"] += len(found)
+        self._write(lines.encode_lines(found))
+
+    async def _policy(self, key: bytes) -> None:
+        (stored,) = await self._store.notes([key])
+        if stored and (own := POLICIES.one(stored)) != Policy():
+            tenant, kept = _tenant(int.from_bytes(key[1:])), (own.default_ms, own.custom_ms)
+            self._emit(
+                [lines.PolicyLine(**tenant, default_ms=kept[0], custom_ms=kept[1], held=own.held)]
+            )
+
+    async def _where(self, key: bytes) -> Where:
+        tenant = ids.tenant_of(key)
+        if ids.is_group(key):
+            (name,) = (await self._naming.texts(tenant, [ids.group_id_of(key)], "group")).values()
+            return _tenant(tenant) | {"group": name}
+        pair = sorted((await self._naming.texts(tenant, ids.participants(key))).values())
+        return _tenant(tenant) | {"direct": (pair[0], pair[-1])}
+
+    async def _conversation(self, key: bytes, head: Head) -> None:
+        tenant, changes = ids.tenant_of(key), list[StoredChange]()
+        everyone = ids.packed_participants(key)
+        if ids.is_group(key):
+            changes = await membership.changes_of(self._store, key, head.membership_version)
+            everyone = users.normalize(b"".join(change.users for change in changes))
+        access = None
+        if self._user is not None:
+            if not users.contains(everyone, self._user):
+                return
+            everyone = users.pack(self._user)
+            own = [c.transition for c in changes if users.contains(c.users, self._user)]
+            changes = [StoredChange(transition, everyone) for transition in own]
+            access = visibility.access(self._user, key, head, own)
+        where, members = await self._where(key), users.unpack(everyone)
+        names = await self._naming.texts(tenant, [*members, head.owner])
+        if ids.is_group(key):
+            self._emit([rendering.group(where, head, names)])
+        if head.held and access is None:  # a hold may be kept from those whom it concerns
+            self._emit([lines.HoldLine(**where)])
+        left, last_seq = deque(rendering.change(where, one, names) for one in changes), 0
+        async for records in self._messages(key, head, access):
+            named = (user for record in records for user in (record.sender, *record.mentions))
+            known, found = await self._naming.texts(tenant, named), list[lines.Line]()
+            now_ms = self._now_ms()
+            for record in records:
+                while left and (left[0].seq or 0) < record.seq:
+                    found.append(left.popleft())
+                if not visibility.has_expired(record.expires_ms, now_ms):
+                    with_key, last_seq = self._user in (None, record.sender), record.seq
+                    line = rendering.message(where, record, known, with_key=with_key)
+                    line.held &= access is None
+                    found.append(line)
+                    self._counts["messages"] += 1
+            self._emit(found)
+        self._emit(list(left))
+        # Those at 0 too: to an import, no record means that all was read.
+        for start in range(0, len(members) if last_seq else 0, _STEP):
+            step = members[start : start + _STEP].tolist()
+            seqs = await self._sessions.read_positions([(key, user) for user in step])
+            reads = zip(map(names.__getitem__, step), seqs, strict=True)
+            self._emit([lines.ReadLine(**where, user=u, seq=min(s, last_seq)) for u, s in reads])
+        self._db.execute("UPDATE chats SET last_seq = ? WHERE key = ?", (head.last_seq, key))
+        self._counts["conversations"] += 1
+
+    async def _messages(
+        self, key: bytes, head: Head, access: visibility.Access | None
+    ) -> AsyncIterator[list[MessageRecord]]:
+        """Whole records, a bounded size at a time."""
+        after, before = 0, head.last_message_seq + 1
+        while before - after > 1:
+            records = await self._store.scan(key, after, before, _STEP, newest_first=False)
+            after = records[-1].seq if len(records) == _STEP else before
+            step, size = list[MessageRecord](), 0
+            for record in records:
+                if access is None or access.sees(record.seq) or record.sender == self._user:
+                    step.append(record)
+                    size += record.body_size
+                if step and (size >= _BODIES_AT_ONCE or record is records[-1]):
+                    yield await self._with_bodies(step)
+                    step, size = [], 0
+
+    async def _with_bodies(self, records: list[MessageRecord]) -> list[MessageRecord]:
+        if not (brief := [record for record in records if record.body is None]):
+            return records
+        whole = await self._store.get([(r.conversation, r.seq) for r in brief], bodies=True)
+        found: dict[int, MessageRecord | None] = {record.seq: record for record in records}
+        for record, full in zip(brief, whole, strict=True):
+            if full is None and not record.expires_ms:
+                raise views.missing_message(record.conversation, record.seq)
+            found[record.seq] = full
+        return list(filter(None, found.values()))
+
+    async def _inbox(self, note_key: bytes, *, is_whole: bool) -> None:
+        tenant, user = int.from_bytes(note_key[1:9]), int.from_bytes(note_key[9:])
+        (stored,) = await self._store.notes([note_key])
+        marks, cuts = INBOXES.one(stored).marks if stored else {}, {}
+        for key in sorted(marks):
+            row = self._db.execute("SELECT last_seq FROM chats WHERE key = ?", (key,)).fetchone()
+            if row or (is_whole and not ids.is_group(key)):  # an empty chat can be pinned
+                cuts[key] = (row and row[0]) or 0
+        for access in await accesses_of(self._store, user, list(cuts)) if cuts else ():
+            key = access.conversation
+            own = inbox.state(marks[key], access)
+            fields = {name: getattr(own, name) for name in own.__struct_fields__}
+            if any(fields.values()) and access.while_member[0][0] <= cuts[key]:
+                name = (await self._naming.texts(tenant, [user]))[user]
+                self._emit([lines.InboxLine(**await self._where(key), user=name, **fields)])
+
+
+def _tenant(tenant: int) -> Where:
+    return {"tenant": str(tenant)} if tenant else {}

@@ -1,0 +1,226 @@
+"""The rules of importing: from a conversation's state and its next items, one commit.
+
+No marker says how far an import got, since one could disagree with the store after a crash.
+
+- A message is known by its id, which stays on its tombstone too.
+- The file's changes of members are matched with the store's, in order. Only those that carry on
+  from the store's last are made, so an old file never undoes what has happened since.
+- Sequences only rise, so a message lands among the group's present members. Under "joined"
+  history it is stored only if those are the members that it had in the file.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from blake3 import blake3
+from msgspec import Struct
+from msgspec.structs import replace
+
+from qim_store._model import ids, users, visibility
+from qim_store._model.records import Head, MessageRecord, Transition
+from qim_store._transfer import membership, times
+from qim_store._transfer.drafts import Change, Draft
+from qim_store._transfer.membership import StoredChange
+from qim_store._transfer.report import Report
+
+_OTHER_MEMBERS = (
+    "the group's members are not those who could see this message; import it into a new group"
+)
+_OTHER_HISTORY = "the group's members have changed otherwise; use add_members or remove_members"
+
+
+class Row(Struct, frozen=True, gc=False):
+    rank: int
+    line: int
+    item: Change | Draft
+    is_stored: bool
+
+
+class Position(Struct, frozen=True):
+    """How far through the file's items a conversation is."""
+
+    rank: int = -2
+    line: int = 0
+    members: bytes = b""  # by the file
+    matched: int | None = 0  # of the store's changes; None once one has differed
+
+
+class Source(Protocol):
+    """One conversation of the file."""
+
+    key: bytes
+    changes: list[StoredChange]  # the store's
+    members: bytes  # the store's
+    keeps_seqs: bool  # each message in the store is the file's, at its seq in the file
+
+    def number(self, user: str) -> int: ...
+
+    def replied_to(self, draft: Draft) -> bytes | None:
+        """The id of the message in the file."""
+
+    def stored_seq(self, message_id: bytes) -> int | None: ...
+
+    def first_ms(self) -> int: ...
+
+
+class Terms(Struct, frozen=True):
+    now_ms: int
+    seq_floor: int
+    is_held: bool  # in the store
+    was_held: bool  # in the file
+    keep_unread: bool
+
+
+class Placement:
+    """Nothing here counts unless the store accepts the commit."""
+
+    def __init__(self, source: Source, position: Position, head: Head, terms: Terms) -> None:
+        self._source = source
+        self._terms = terms
+        self._members = source.members
+        self._last_seq = head.last_seq
+        self._placed: dict[bytes, int] = {}
+        self._newest: tuple[int, bytes] | None = None
+        self.position = position
+        self.head = head
+        self.change: StoredChange | None = None
+        self.messages: list[MessageRecord] = []
+        self.report = Report()
+        self.taken = 0
+
+    def take(self, rows: Sequence[Row], *, is_last: bool) -> None:
+        """As many as fit in a commit, which holds one change of members, before its messages."""
+        for row in rows:
+            if isinstance(row.item, Draft):
+                self._take_message(row, row.item)
+            elif self.change or self.messages:
+                break
+            else:
+                self._take_change(row, row.item)
+            self.taken += 1
+        if self.taken:
+            last = rows[self.taken - 1]
+            self.position = replace(self.position, rank=last.rank, line=last.line)
+        if is_last:
+            self._create_if_missing()
+        self.head = replace(self.head, last_seq=self._last_seq)
+        if self._newest is not None:
+            activity = max(self.head.activity, self._activity(*self._newest))
+            self.head = replace(self.head, last_message_seq=self._last_seq, activity=activity)
+
+    def _take_change(self, row: Row, change: Change) -> None:
+        position, stored = self.position, self._source.changes
+        named = users.pack(*map(self._source.number, change.users))
+        select = users.difference if change.joined else users.intersection
+        if not (changed := select(named, position.members)):
+            return
+        matched = position.matched
+        if matched == len(stored):
+            self._change(change, changed)
+        elif matched is not None and (
+            (stored[matched].transition.joined, stored[matched].users) == (change.joined, changed)
+        ):
+            self.report.counts["already_there"] += 1
+        else:
+            matched = None
+            self.report.leave_out(row.line, _OTHER_HISTORY)
+        members = membership.after(position.members, change.joined, changed)
+        matched = None if matched is None else matched + 1
+        self.position = replace(position, members=members, matched=matched)
+
+    def _change(self, change: Change, changed: bytes) -> None:
+        head, seq = self.head, self._next_seq(change.seq)
+        activity = head.activity
+        if change.joined and change.at_ms is not None:
+            activity = self._activity(change.at_ms, b"")
+        elif change.joined:
+            activity = activity or self._activity(self._source.first_ms(), b"")
+        self.change = StoredChange(Transition(seq, change.joined, activity), changed)
+        self._members = membership.after(self._members, change.joined, changed)
+        spans = head.imported_changes
+        if spans and spans[-1][1] == head.membership_version:
+            spans = (*spans[:-1], (spans[-1][0], seq))
+        else:
+            spans = (*spans, (seq, seq))
+        modes = bytes([head.shared_history + 2 * head.mention_only])
+        self.head = replace(
+            head,
+            membership_version=seq,
+            member_count=users.count(self._members),
+            origin=head.origin or blake3(modes + changed).digest(16),  # as create_group makes it
+            imported_changes=spans,
+        )
+        self.report.counts["membership_changes"] += bool(changed)
+
+    def _create_if_missing(self) -> None:
+        if ids.is_group(self._source.key) and not self.head.membership_version:
+            self._change(Change(None, None, True, []), b"")
+
+    def _take_message(self, row: Row, draft: Draft) -> None:
+        record, terms, counts = draft.record, self._terms, self.report.counts
+        if row.is_stored:
+            counts["already_there"] += 1
+        # A hold that the file knows nothing of must not bring back what has expired.
+        elif visibility.has_expired(record.expires_ms, terms.now_ms) and not (
+            terms.is_held and terms.was_held
+        ):
+            counts["expired"] += 1
+        elif not self._fits(draft):
+            self.report.leave_out(row.line, _OTHER_MEMBERS)
+        else:
+            self._create_if_missing()
+            self.messages.append(self._record(draft))
+            self._newest = max(self._newest or (0, b""), (record.created_ms, record.message_id))
+            counts["messages"] += 1
+
+    def _fits(self, draft: Draft) -> bool:
+        if self._members == self.position.members:
+            return True
+        if not self.head.shared_history:
+            return False
+        if draft.sender is None:
+            return True
+        # Erasure finds a user's messages through their groups.
+        sender = self._source.number(draft.sender)
+        return any(users.contains(change.users, sender) for change in self._source.changes)
+
+    def _record(self, draft: Draft) -> MessageRecord:
+        record, terms, number = draft.record, self._terms, self._source.number
+        seq = self._next_seq(draft.seq)
+        reply_to = self._reply_to(draft)
+        self._placed[record.message_id] = seq
+        counts = terms.keep_unread and bool(record.imported and record.imported.counts_as_unread)
+        return replace(
+            record,
+            conversation=self._source.key,
+            seq=seq,
+            sender=None if draft.sender is None else number(draft.sender),
+            expires_ms=0 if terms.is_held else record.expires_ms,
+            due_ms=record.expires_ms if terms.is_held else 0,
+            membership_version=self.head.membership_version,
+            counts_as_unread=counts,
+            mentions=tuple(map(number, draft.mentions)),
+            reply_to=reply_to,
+        )
+
+    def _reply_to(self, draft: Draft) -> int | None:
+        if draft.reply_to is None and draft.reply_to_id is None:
+            return None
+        target = self._source.replied_to(draft)
+        if target and (found := self._placed.get(target) or self._source.stored_seq(target)):
+            return found
+        # What it names may have expired. The number is harmless while it can name nothing else.
+        keeps_seqs = self._source.keeps_seqs and not self.report.counts["renumbered"]
+        if draft.reply_to is not None and keeps_seqs:
+            return draft.reply_to
+        self.report.counts["replies_dropped"] += 1
+        return None
+
+    def _next_seq(self, given: int | None) -> int:
+        self._last_seq = max(given or 0, self._last_seq + 1, self._terms.seq_floor + 1)
+        self.report.counts["renumbered"] += given not in (None, self._last_seq)
+        return self._last_seq
+
+    def _activity(self, at_ms: int, tail: bytes) -> bytes:
+        """From the time, since a given id may be anything. Live messages must sort above it."""
+        return times.id_at(min(at_ms, self._terms.now_ms - 1), tail)
