@@ -56,6 +56,7 @@ READS = frozenset(
     {
         *("sync", "changes", "history", "get_messages", "conversations", "members"),
         *("unread", "unread_total", "read_positions"),
+        *("erase_user", "delete_message", "edit", "recall"),  # these store no id that is new
     }
 )
 

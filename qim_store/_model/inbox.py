@@ -33,11 +33,11 @@ def may_count(marks: ChatMarks, access: Access, read_seq: int) -> bool:
 def added(total: Unread, own: InboxState, unread: Unread) -> Unread:
     """A muted conversation adds only its mentions. One marked unread adds one at least."""
     count = 0 if own.muted else max(unread.count, own.marked_unread)
-    exact = total.exact and (unread.exact or own.muted)
+    exact = total.exact and unread.exact
     return Unread(total.count + count, exact, total.mentions + unread.mentions)
 
 
 def _reached(access: Access) -> int:
-    """Rises with each message that the user gets, and with a join. Not by any clock."""
-    joined_seq = access.while_member[-1][0]
-    return max(joined_seq, access.head.last_message_seq if access.is_member else 0)
+    """Rises with each message that the user gets, each join and each leave. It never falls."""
+    joined_seq, left_seq = access.while_member[-1]
+    return max(joined_seq, access.head.last_message_seq) if access.is_member else left_seq

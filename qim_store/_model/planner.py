@@ -181,11 +181,15 @@ class Planner:
         head = head or visibility.NO_HEAD
         after = head if command.held is None else replace(head, held=command.held)
         is_held = self._is_held(conversation, after)
-        messages = [
-            rewritten
-            for target in self._live(targets)
-            if (rewritten := revising.in_line(target, is_held=is_held, releasing=command.releasing))
-        ]
+        messages = []
+        for target in filter(None, targets):
+            rewritten = None
+            if not visibility.has_expired(target.expires_ms, self._now_ms):
+                rewritten = revising.in_line(target, is_held=is_held, releasing=command.releasing)
+            # A released one is stored again: the call that released it may not have reached an
+            # archive, whose held copy would show once this one has expired.
+            if rewritten or (target.rewrites and target.expires_ms):
+                messages.append(rewritten or target)
         events = [
             CommitEvent(Kind.HOLD, self._next_id(), conversation, version, seq, None)
             for version, seq in enumerate([m.seq for m in messages] or [0], head.version + 1)

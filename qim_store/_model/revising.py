@@ -59,8 +59,9 @@ def emptied(target: MessageRecord, state: State) -> MessageRecord:
 
 
 def erased(target: MessageRecord) -> MessageRecord:
-    """The key goes too: a client may have put anything in it."""
-    return replace(emptied(target, State.DELETED), client_key=b"", client_key_type=KeyType.STR)
+    """The key and the type go too: a client may have put anything in them."""
+    deleted = emptied(target, State.DELETED)
+    return replace(deleted, client_key=b"", client_key_type=KeyType.STR, type="text")
 
 
 def is_erased(record: MessageRecord) -> bool:

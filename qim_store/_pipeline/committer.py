@@ -203,7 +203,24 @@ class Committer:
                     self._rosters.learn(commit.events[0])
         await self._publish(events)
         self.meter.step("publish", lap)
+        if new := [c for c in commits if not c.previous_version and c.conversation not in lost]:
+            await self._honour_late_holds(new)
         return lost
+
+    async def _honour_late_holds(self, commits: Sequence[Commit]) -> None:
+        """A tenant's hold fences a stalled writer by each head, and these had none."""
+        holds = [
+            Hold(commit.conversation, seqs)
+            for commit in commits
+            if (seqs := [message.seq for message in commit.messages if message.expires_ms])
+        ]
+        policies = await self._policies.of({hold.conversation[:8] for hold in holds})
+        outcomes: dict[int, Outcome] = {}
+        for turns in _first_turns([h for h in holds if policies[h.conversation[:8]].held]):
+            await self._run_rounds(turns, outcomes)
+        for outcome in outcomes.values():
+            if isinstance(outcome, QimError):
+                raise outcome
 
     async def _publish(self, events: Sequence[CommitEvent]) -> None:
         if not events:

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 import qim_store
-from qim_store import ConfigError, Outgoing, ReadinessFailed, Unavailable, direct
+from qim_store import ConfigError, OutcomeUnknown, Outgoing, ReadinessFailed, Unavailable, direct
 from qim_store._model.ids import conversation_key
 from qim_store._model.records import encode
 from qim_store._pipeline import archiver
@@ -271,6 +271,23 @@ async def test_a_silent_archive_holds_up_one_writer_briefly(opening, monkeypatch
                 await im.edit(1, CHAT, 1, "never")
         assert (await im.edit(1, CHAT, 2, "edited")).text == "edited"
         assert silence.hits == 1
+
+
+@in_a_loop
+async def test_a_release_is_not_done_until_the_archive_has_it(opening):
+    clock = Clock()
+    async with opening(clock=clock, workers=False) as im:
+        await im.send(1, CHAT, "held", retention=timedelta(hours=1))
+        await im.hold(conversation=CHAT)
+        clock.advance(timedelta(days=1))
+        refusing = fault(tiers(im).archive, "put", Unavailable("it is down"))
+        for _ in range(2):
+            with pytest.raises(OutcomeUnknown):
+                await im.release_hold(conversation=CHAT)
+        refusing.release()
+        await im.release_hold(conversation=CHAT)
+        await tiers(im).hot.backend.tidy()
+        assert (await im.history(1, CHAT)).messages == []
 
 
 @in_a_loop

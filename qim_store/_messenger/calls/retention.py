@@ -13,6 +13,7 @@ from qim_store._messenger.conversations import keys_of
 from qim_store._model import checks, ids, notes, revising, users
 from qim_store._model.commands import ChangeMembers, Delete, Hold
 from qim_store._model.constants import ID_LIMIT, MIB
+from qim_store._model.errors import Unavailable
 from qim_store._model.records import INBOXES, POLICIES, Inbox, MessageRecord, Policy
 from qim_store._model.results import Erasure, RetentionPolicy
 from qim_store._model.spelling import Id
@@ -20,6 +21,7 @@ from qim_store._pipeline.notes import change_note
 from qim_store._pipeline.sharing import for_each
 from qim_store.contracts import unbroken
 
+_SETTLE_MAX_S = 30
 _SCAN_STEP = 1_024
 _COMMIT_MAX_MESSAGES = 256
 _COMMIT_MAX_BYTES = MIB
@@ -50,9 +52,15 @@ class Retaining(Calls):
         """
         await self._set_hold(conversation, held=True)
 
-    async def release_hold(self, *, conversation: str | None = None) -> None:
-        """End that hold. What was due expires, unless the other kind of hold keeps it."""
-        await self._set_hold(conversation, held=False)
+    async def release_hold(
+        self, *, conversation: str | None = None, include_messages: bool = False
+    ) -> None:
+        """End that hold, and with `include_messages` those of the COMPLIANCE_HOLD class there.
+
+        What was due expires, unless another hold keeps it.
+        """
+        releasing = checks.flag("include_messages", include_messages)
+        await self._set_hold(conversation, held=False, releasing=releasing)
 
     async def delete_message(self, conversation: str, seq: int) -> None:
         """A moderator's recall, of anyone's message. Repeating it changes nothing."""
@@ -66,7 +74,7 @@ class Retaining(Calls):
         core, tenant = self._core, self._tenant
         core.check_usable()
         user = ids.number("user", user)
-        await core.pipeline.settle()  # so that their list has every conversation
+        await self._settle()  # so that their list has every conversation
         erased = held = 0
         async for keys in keys_of(core, tenant, user, _CONVERSATIONS_AT_ONCE):
             for done in await for_each(partial(self._erase_in, user), keys):
@@ -77,7 +85,7 @@ class Retaining(Calls):
 
         key = notes.inbox_key(tenant, user)
         await change_note(core.stores.messages, key, INBOXES, Inbox(), emptied)
-        await core.pipeline.settle()
+        await self._settle()
         await core.stores.mailboxes.truncate_before(tenant, user, ID_LIMIT - 1)
         return Erasure(erased, held)
 
@@ -85,6 +93,16 @@ class Retaining(Calls):
         """On lsm://, rewrite all history without the bodies that are gone. Elsewhere, nothing."""
         self._core.check_usable()
         await self._core.stores.messages.backend.purge()
+
+    async def _settle(self) -> None:
+        try:
+            async with asyncio.timeout(_SETTLE_MAX_S):
+                await self._core.pipeline.settle()
+        except TimeoutError:
+            raise Unavailable(
+                f"delivery has not caught up in {_SETTLE_MAX_S} s; see that a handle with "
+                "workers=True or a server is running, and call this again"
+            ) from None
 
     async def _change_policy(self, **changes: Any) -> Policy:
         async def rule(policy: Policy) -> Policy:
@@ -97,9 +115,12 @@ class Retaining(Calls):
             await self._core.pipeline.outwait_policies()
         return policy
 
-    async def _set_hold(self, conversation: str | None, *, held: bool) -> None:
+    async def _set_hold(
+        self, conversation: str | None, *, held: bool, releasing: bool = False
+    ) -> None:
+        bring_in_line = partial(self._bring_in_line, releasing=releasing)
         if conversation is not None:
-            return await self._bring_in_line(self._key(conversation), held)
+            return await bring_in_line(self._key(conversation), held)
         await self._change_policy(held=held)
         store, token = self._core.stores.messages, None
         with unbroken():
@@ -110,18 +131,18 @@ class Retaining(Calls):
                     key for key, head in zip(keys, await store.heads(keys), strict=True) if head
                 ]
                 for start in range(0, len(keys), _CONVERSATIONS_AT_ONCE):
-                    await for_each(
-                        self._bring_in_line, keys[start : start + _CONVERSATIONS_AT_ONCE]
-                    )
+                    await for_each(bring_in_line, keys[start : start + _CONVERSATIONS_AT_ONCE])
                 if token is None:
                     return None
 
-    async def _bring_in_line(self, key: bytes, held: bool | None = None) -> None:
+    async def _bring_in_line(
+        self, key: bytes, held: bool | None = None, *, releasing: bool
+    ) -> None:
         await self._commit(Hold(key, held=held), 0)
         async for seqs, size in self._batches(
             key, lambda m: bool(m.expires_ms or m.due_ms or m.held)
         ):
-            await self._commit(Hold(key, seqs, releasing=held is False), size)
+            await self._commit(Hold(key, seqs, releasing=releasing), size)
 
     async def _erase_in(self, user: int, key: bytes) -> Erasure:
         if ids.is_group(key):

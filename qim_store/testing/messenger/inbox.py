@@ -101,6 +101,10 @@ class InboxSuite(Suite):
         await im.add_members(G, [A])
         await say(im, B, AB, "news")
         assert list(await listed(im, A)) == [G, AB, AC]
+        await im.update_inbox(A, G, hidden=True)
+        await say(im, B, G, "news")
+        await im.remove_members(G, [A])
+        assert G in await listed(im, A)
 
     async def test_the_badge_follows_reads_and_marks(self, im: Messenger) -> None:
         await im.create_group(7, [A, B])
@@ -120,6 +124,8 @@ class InboxSuite(Suite):
         assert await _badge(im, A) == Unread(0, True, 2)
         await say(im, C, AC, *["m"] * 201)
         assert await _badge(im, A) == Unread(200, False, 2)
+        await im.update_inbox(A, AC, muted=True)
+        assert await _badge(im, A) == Unread(0, False, 2)  # a mention could lie beyond the 200
         assert await _badge(im, D) == Unread(0, True, 0)
 
     async def test_receipts_are_between_present_members(self, im: Messenger) -> None:

@@ -1,5 +1,6 @@
 """Retention classes, policies, holds, a moderator's delete, and erasing a user."""
 
+import asyncio
 from collections.abc import Iterator
 from datetime import timedelta
 
@@ -124,6 +125,9 @@ class RetentionSuite(Suite):
         assert (await listed(im, B))[AB].unread.count == 1
         assert await im.erase_user(A) == Erasure(erased=0, held=2)
         await im.release_hold(conversation=AC)
+        with pytest.raises(PermissionDenied):
+            await im.recall(A, AC, own)
+        await im.release_hold(conversation=AC, include_messages=True)
         await im.recall(A, AC, own)
         with pytest.raises(NotFound):
             await im.hold(conversation=G)
@@ -141,6 +145,21 @@ class RetentionSuite(Suite):
         with pytest.raises(PermissionDenied):
             await recall
         assert await shown(im, B, AB) == ["evidence"]
+
+    @pytest.mark.usefixtures("brief_cache")
+    async def test_a_tenants_hold_catches_a_new_conversation_that_was_on_its_way(
+        self, harness: Harness, im: Messenger
+    ) -> None:
+        other = await harness.second_writer(im)
+        stall = harness.hold(harness.stores(im).messages, "commit", times=1)
+        sending = harness.spawn(im.send(A, AB, "late", retention=_HOUR))
+        await stall.reached()
+        await other.hold()
+        await asyncio.sleep(notes.POLICY_CACHE_S)  # which only a shared store's `hold` waits out
+        stall.release()
+        await sending
+        await _let_time_pass(harness, im, _DAY)
+        assert await shown(im, B, AB) == ["late"]
 
     async def test_a_moderator_deletes_anyones_message(self, im: Messenger) -> None:
         await im.create_group(7, [A, B])
