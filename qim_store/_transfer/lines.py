@@ -139,9 +139,9 @@ def parse_header(text: str) -> Header:
         fields = None
     if not isinstance(fields, dict) or fields.get("type") != "header":
         raise InvalidArgument(f"a file has one JSON object on each line, first {HEADER_EXAMPLE}")
-    if fields.get("version", VERSION) != VERSION:
+    if isinstance(version := fields.get("version"), int) and version != VERSION:
         raise InvalidArgument(
-            f"the file has version {fields['version']!r:.20}, and this qim-store reads version "
+            f"the file has version {version!s:.20}, and this qim-store reads version "
             f"{VERSION}; upgrade it"
         )
     return checks.instance("the header", parse(text), Header)

@@ -215,8 +215,11 @@ class _Stager:
 
 
 def _check_conversations(db: sqlite3.Connection) -> None:
-    for (line,) in db.execute("SELECT line FROM chats WHERE is_group AND settings IS NULL LIMIT 1"):
-        raise BadLine(line, "this group has no group record; add one, with its members")
+    for line, name in db.execute(
+        "SELECT line, name FROM chats WHERE is_group AND settings IS NULL"
+    ):
+        group = decode_chat(name)[1]
+        raise BadLine(line, f"no group record has exactly the id {group!a}; add one, with members")
     for (line,) in db.execute(_MIXED):
         raise BadLine(line, "others in this conversation have a seq; give one to all, or to none")
     for (line,) in db.execute(_READ_BY_MISSING_SEQ):

@@ -124,6 +124,14 @@ class TestMemory(Everywhere):
         assert [message.reply_to for message in messages] == [None, None, 2]
         assert (await scene.im.unread(1, direct(1, 2))).count == 1
 
+    async def test_what_a_dead_writer_left_is_still_published(self, harness):
+        scene = await Scene.open(harness, workers=False)
+        harness.fail(scene.stores.log, "append")
+        with pytest.raises(OutcomeUnknown):
+            await scene.im.send(2, direct(1, 2), "live")
+        await load(scene, OLD)
+        assert [event.message.text for event in (await scene.im.changes()).events] == ["live"]
+
     async def test_the_audit_still_finds_losses(self, harness):
         scene = await Scene.open(harness)
         await load(scene, OLD)

@@ -36,6 +36,8 @@ def test_the_example_goes_in_and_out(tmp_path, capsys):
     ("old", "new", "error"),
     [
         ('"version": 1', '"version": 2, "more": 1', "line 1: .*upgrade"),
+        ('"version": 1', '"version": "1"', "line 1: Expected `int`"),
+        ('"ops", "members"', '"Ops", "members"', "line 4: no group record .*'ops'"),
         ('"ids": "str"', '"ids": "uuid"', "line 2: .*a UUID"),
         ('"text": "Hi"', '"txt": "Hi"', "line 2: .*txt"),
         ("00Z", "00", "line 2: .*time zone"),
