@@ -9,7 +9,8 @@ from qim_store._model import results
 
 PARAMETERS_WITHOUT_IDS = """
     self after before body client_message_id counts_as_unread cursor custom default delivery device
-    hidden history if_revision include_hidden limit marked_unread metadata muted page_token path
+    hidden history if_revision include_hidden
+    include_messages limit marked_unread metadata muted page_token path
     pinned reply_to retention seq seqs tenant_id timeout type wait
 """
 FIELDS_WITHOUT_IDS = """
