@@ -26,6 +26,7 @@ class Audit(Struct, frozen=True):
     spill: Spill
     rosters: Rosters
     report: Report
+    live_epoch: int = 1
 
 
 class Absences:
@@ -56,7 +57,8 @@ class Absences:
         places = await for_each(lambda part: self._place(owed, part[0]), split)
         for (_, packed), place in zip(split, places, strict=True):
             for user in users.unpack(packed):
-                fates[rules.fate(place, self._floors[user])].append(user)
+                fate = rules.fate(place, self._floors[user], self._audit.live_epoch)
+                fates[fate].append(user)
         for fate, own in fates.items():
             self._count(owed, fate, len(own), *own[:1])
             if own and is_in_turn and fate is not Fate.LOST:

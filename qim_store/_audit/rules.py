@@ -161,7 +161,10 @@ def is_hole(owed: Owed, floor: int, oldest: Oldest | None) -> bool:
     return oldest.seq is not None and oldest.seq < owed.seq + owed.is_revision
 
 
-def fate(place: Place, floor: int) -> Fate:
+def fate(place: Place, floor: int, live_epoch: int = 1) -> Fate:
+    epoch = ids.split_mailbox_seq(place.at or place.above)[0]
+    if ids.split_mailbox_seq(floor)[0] < epoch < live_epoch:
+        return Fate.PRESUMED_TRIMMED  # shards that a migration merged have no common order
     if place.at is not None:
         return Fate.TRIMMED if place.at <= floor else Fate.LOST
     return Fate.LOST if place.above >= floor else Fate.PRESUMED_TRIMMED

@@ -16,8 +16,10 @@ from qim_store._audit.comparison import Comparison
 from qim_store._audit.reading import Kept, Stage
 from qim_store._audit.report import Defect, DefectKind, Report
 from qim_store._audit.spill import UNREADABLE, Spill
+from qim_store._model import moves
 from qim_store._model.errors import CorruptEntry, ReadinessFailed
 from qim_store._model.records import Head
+from qim_store._pipeline.lineage import Lineage
 from qim_store._pipeline.rosters import Rosters
 from qim_store._pipeline.sharing import for_each
 from qim_store._pipeline.stores import Stores
@@ -41,7 +43,8 @@ async def audit(stores: Stores, now_ms: Callable[[], int], *, grace_ms: int = GR
     """
     report = Report()
     async with Spill() as spill:
-        run = Audit(stores, now_ms, spill, Rosters(stores.messages), report)
+        live_epoch = moves.live_epoch(await Lineage(stores.mailboxes.backend).moves())
+        run = Audit(stores, now_ms, spill, Rosters(stores.messages), report, live_epoch)
         try:
             with unbroken():  # a server that restarts may roll back what an earlier pass read
                 await _read_heads(run, grace_ms)

@@ -29,10 +29,7 @@ async def travel(clients, seen, *places):
             await clients.carry_on(store)
             if target is not places[-1]:
                 seen = await clients.view(store)
-            # In merged shards, the audit takes a trimmed entry for a missing one.
-            assert {(d["kind"], d["user"]) for d in await defects(store)} <= {
-                ("missing_entry", "5")
-            }
+            assert await defects(store) == []
 
 
 def test_every_backend_with_shards_going_up_and_down(source, clients, seen, tmp_path, name):

@@ -89,7 +89,6 @@ def test_copied_entries_still_expire(tmp_path):
     asyncio.run(run())
 
 
-@pytest.mark.xfail(strict=True, reason="the audit compares positions across merged shards")
 def test_the_audit_accepts_trimmed_mailboxes_in_shards_that_merged(tmp_path):
     async def run():
         old, new = lsm(tmp_path / "old", 4), lsm(tmp_path / "new", 1)
