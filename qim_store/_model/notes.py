@@ -6,6 +6,7 @@ IdKind = Literal["user", "group"]
 
 POLICY: Final = b"p"
 INBOX: Final = b"i"  # user
+ERASED: Final = b"e"  # user
 IMPORTED_MARKS: Final = b"m"  # the rest of a conversation's key, user
 ID_TYPE: Final = b"t"  # the whole key: a store has one
 NAME: Final = b"n"  # b"u" for a user or b"g" for a group, number
@@ -17,6 +18,10 @@ def policy_key(tenant: int) -> bytes:
 
 def inbox_key(tenant: int, user: int) -> bytes:
     return INBOX + tenant.to_bytes(8) + user.to_bytes(8)
+
+
+def erased_key(tenant: int, user: int) -> bytes:
+    return ERASED + tenant.to_bytes(8) + user.to_bytes(8)
 
 
 def imported_marks_key(conversation: bytes, user: int) -> bytes:

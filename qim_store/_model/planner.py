@@ -94,6 +94,9 @@ class Planner:
             if missing:
                 outcomes.append(visibility.no_such_group(conversation))
                 continue
+            if head.importing:
+                outcomes.append(_half_imported(conversation))
+                continue
             if send.sender is not None and not users.contains(members, send.sender):
                 outcomes.append(visibility.not_a_member(send.sender, conversation))
                 continue
@@ -130,6 +133,8 @@ class Planner:
         self, command: Revise, access: visibility.Access, target: MessageRecord | None
     ) -> Plan:
         self._check_deadline(command)
+        if command.body is not None and access.head.importing:
+            raise _half_imported(command.conversation)
         if command.body is not None and not access.is_member:
             raise visibility.not_a_member(command.user, command.conversation)
         if (
@@ -217,6 +222,8 @@ class Planner:
 
     def change_members(self, command: ChangeMembers, head: Head, members: bytes) -> Plan:
         self._check_deadline(command)
+        if command.joining and head.importing:
+            raise _half_imported(command.conversation)
         _check_actor(command, head, members)
         select = users.difference if command.joining else users.intersection
         if changed := select(command.users, members):
@@ -278,6 +285,13 @@ class Planner:
         transition = Transition(seq, joined, event_id if joined else head.activity)
         commit = Commit(conversation, head.version, after, [event], [], {}, transition, changed)
         return commit, [None]
+
+
+def _half_imported(conversation: bytes) -> Unavailable:
+    return Unavailable(
+        f"{ids.conversation_id(conversation)} is half imported, so its members are past ones; "
+        "wait for `qim import`, or run it again to finish the import"
+    )
 
 
 def _check_actor(command: ChangeMembers, head: Head, members: bytes) -> None:

@@ -104,6 +104,7 @@ class Head(Record, frozen=True):
     held: bool = False  # in a direct chat too
     # Changes of members that no mailbox was told of, as the first and last seq of each run.
     imported_changes: tuple[tuple[int, int], ...] = ()
+    importing: bool = False  # an import is part way through, so the members are past ones
 
 
 class Claim(Record, frozen=True):
@@ -180,6 +181,12 @@ class Inbox(Record, frozen=True):
     marks: dict[bytes, ChatMarks] = msgspec.field(default_factory=dict)  # by conversation
 
 
+class Erased(Record, frozen=True):
+    """When a user was last erased."""
+
+    at_ms: int = 0
+
+
 class ClockWindow(Record, frozen=True):
     end_ms: int = 0  # every id issued so far is earlier
     wall_ms: int = 0  # the latest that the writer's clock was seen to read
@@ -231,4 +238,5 @@ EVENTS = Codec(CommitEvent)
 DISPATCHES = Codec(GroupDispatch)
 POLICIES = Codec(Policy)
 INBOXES = Codec(Inbox)
+ERASURES = Codec(Erased)
 CLOCK_WINDOWS = Codec(ClockWindow)

@@ -57,6 +57,9 @@ class Conversation:
         self.keeps_seqs = True
         self.has_others = False  # messages that are not the file's
         self.is_appended_to = False
+        self.last_live_seq = 0  # of a message that no import brought
+        self.listed = b""  # users whose lists are known to have it
+        self.unlisted = ids.packed_participants(self.key) if settings is None else b""
 
     def number(self, user: str) -> int:
         return self._number_of(self.tenant, False, user)
@@ -108,6 +111,8 @@ class Conversation:
             for record in records:
                 own = self.db.execute(_IN_FILE, (self.id, record.message_id)).fetchone()
                 self.has_others |= own is None
+                if record.imported is None:
+                    self.last_live_seq = record.seq
                 self.keeps_seqs &= own == (record.seq,)
                 self._remember([record], is_own=own is not None)
             after = records[-1].seq if len(records) == _SCAN_STEP else before
@@ -123,6 +128,7 @@ class Conversation:
 
     def _add_change(self, change: StoredChange) -> None:
         self.changes.append(change)
+        self.unlisted = users.union(self.unlisted, users.difference(change.users, self.listed))
         self.members = membership.after(self.members, change.transition.joined, change.users)
 
     def _remember(self, records: Sequence[MessageRecord], *, is_own: bool) -> None:

@@ -24,7 +24,6 @@ from qim_store._transfer.lines import Id, IdKind, Time
 
 Chat = tuple[int, str] | tuple[int, str, str]  # a tenant, then a group or two users
 
-_SEQ_MAX = CONVERSATION_SEQ_LIMIT // 2  # which leaves room for later messages
 _REVISION_MAX = 1 << 30
 _is_message_id = re.compile("[0-9a-fA-F]{32}").fullmatch
 
@@ -179,7 +178,7 @@ def _message_id(chat: Chat, line: lines.MessageLine, created_ms: int, content: o
 
 
 def _seq(seq: int | None) -> int | None:
-    return None if seq is None else checks.integer("seq", seq, 1, _SEQ_MAX)
+    return None if seq is None else checks.integer("seq", seq, 1, CONVERSATION_SEQ_LIMIT - 1)
 
 
 def _body(line: lines.MessageLine, state: State) -> bytes:

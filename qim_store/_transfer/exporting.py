@@ -92,8 +92,9 @@ class _Export:
         tenant, is_narrow = scope.tenant or 0, (scope.conversation, scope.user) != (None, None)
         prefix = tenant.to_bytes(8) if is_narrow or scope.tenant is not None else b""
         if scope.user is None:
-            kinds = notes.POLICY + prefix, notes.INBOX + prefix
-            await self._list("notes", self._store.list_notes, kinds)
+            # A policy governs conversations that a narrow file lacks.
+            kinds = [notes.INBOX] if is_narrow else [notes.INBOX, notes.POLICY]
+            await self._list("notes", self._store.list_notes, tuple(k + prefix for k in kinds))
         else:
             name = lines.id_text(self._naming.kind, "the user", scope.user)
             (self._user,) = await self._naming.numbers(tenant, False, [name], register=False)

@@ -15,14 +15,15 @@ from msgspec.structs import replace
 
 from qim_store._model import notes
 from qim_store._model.errors import Overloaded
-from qim_store._model.records import HOLD, POLICIES, CommitEvent, Head, Policy, encode
+from qim_store._model.records import ERASURES, HOLD, POLICIES, CommitEvent, Head, encode
 from qim_store._pipeline.sharing import for_each
 from qim_store._pipeline.signals import Backoff
 from qim_store._pipeline.stores import Stores
-from qim_store._transfer import personal, times
+from qim_store._transfer import personal, policies, times
 from qim_store._transfer.conversation import Conversation
+from qim_store._transfer.drafts import Draft
 from qim_store._transfer.naming import Naming
-from qim_store._transfer.placing import Placement, Terms
+from qim_store._transfer.placing import Placement, Row, Terms
 from qim_store._transfer.report import Report
 from qim_store._transfer.staging import Staged
 from qim_store.contracts import OUTBOX, Commit, unbroken
@@ -71,10 +72,12 @@ class _Import:
         active: list[Conversation] = []
         while active := active + list(islice(waiting, _CONVERSATIONS_AT_ONCE - len(active))):
             finished, refused = await self._round(active)
-            await self._stores.messages.hand_over(self._stores.sessions)
-            await personal.enter_in_lists(self._stores, finished)
+            await personal.raise_positions(self._stores, finished)
             await self._stores.messages.barrier()
-            await personal.mark_inboxes(self._stores, finished, self._report)
+            await personal.keep_hidden(self._stores, finished)
+            await personal.mark_inboxes(
+                self._stores, finished, self._report, keep_unread=self._keep_unread
+            )
             self._report.counts["conversations"] += len(finished)
             self._report.counts["appended_to"] += sum(chat.is_appended_to for chat in finished)
             over = {*finished, *refused}
@@ -101,20 +104,27 @@ class _Import:
         return int(self._staged.db.execute(query, (tenant, is_group, name)).fetchone()[0])
 
     async def _set_policies(self) -> None:
-        store = self._stores.messages
-        for tenant, line, policy in self._staged.db.execute("SELECT * FROM policies"):
-            await store.swap_notes([(notes.policy_key(tenant), None, policy)])
-            wanted = POLICIES.one(policy)
-            if wanted != (await self._policies([tenant]))[tenant]:
-                why = "the tenant has another policy; use set_retention_policy and hold"
-                self._report.leave_out(line, why)
-            if wanted.held:
-                self._held_tenants.add(tenant)
+        rows = self._staged.db.execute("SELECT * FROM policies")
+        wanted = [(tenant, line, POLICIES.one(policy)) for tenant, line, policy in rows]
+        self._held_tenants = {tenant for tenant, _, policy in wanted if policy.held}
+        await policies.apply(self._stores.messages, wanted, self._report)
 
-    async def _policies(self, tenants: Sequence[int]) -> dict[int, Policy]:
-        stored = await self._stores.messages.notes(list(map(notes.policy_key, tenants)))
-        found = (POLICIES.one(value) if value else Policy() for value in stored)
-        return dict(zip(tenants, found, strict=True))
+    async def _erasures(
+        self, work: Sequence[tuple[Conversation, Sequence[Row]]]
+    ) -> dict[int, dict[str, int]]:
+        """When these rows' senders were erased, by tenant."""
+        keys = {
+            (chat.tenant, name): notes.erased_key(chat.tenant, chat.number(name))
+            for chat, rows in work
+            for name in {row.item.sender for row in rows if isinstance(row.item, Draft)}
+            if name is not None
+        }
+        found: dict[int, dict[str, int]] = {chat.tenant: {} for chat, _ in work}
+        values = await self._stores.messages.notes(list(keys.values()))
+        for (tenant, name), erased in zip(keys, ERASURES.optional(values), strict=True):
+            if erased is not None:
+                found[tenant][name] = erased.at_ms
+        return found
 
     async def _round(
         self, chats: Sequence[Conversation]
@@ -123,12 +133,15 @@ class _Import:
         store = self._stores.messages
         loaded = await store.load([chat.key for chat in chats], [])
         # After the heads, since a tenant's hold changes its policy first, then each head.
-        policies = await self._policies(list({chat.tenant for chat in chats}))
+        in_force = await policies.stored(store, {chat.tenant for chat in chats})
         pairs = list(zip(chats, loaded.heads, strict=True))
         if moved := [(chat, head) for chat, head in pairs if head and head != chat.head]:
             await store.barrier()  # `load` also shows what can't be scanned yet
             await for_each(lambda pair: pair[0].catch_up(store, pair[1]), moved)
 
+        coming = {chat: chat.next_rows() for chat in chats}
+        # After the heads too: an erasure writes its note first, then each head.
+        erasures = await self._erasures([(chat, rows) for chat, (rows, _) in coming.items()])
         plans, refused, now_ms = [], [], self._now_ms()
         for chat, stored in pairs:
             head = stored or chat.new_head
@@ -136,29 +149,30 @@ class _Import:
                 self._refuse(chat)
                 refused.append(chat)
                 continue
-            is_held = head.held or policies[chat.tenant].held
+            is_held = head.held or in_force[chat.tenant].held
             was_held = chat.new_head.held or chat.tenant in self._held_tenants
-            terms = Terms(now_ms, loaded.seq_floor, is_held, was_held, self._keep_unread)
-            placement, (rows, is_last) = (
-                Placement(chat, chat.position, head, terms),
-                chat.next_rows(),
-            )
+            erased_ms, (rows, is_last) = erasures[chat.tenant], coming[chat]
+            terms = Terms(now_ms, loaded.seq_floor, is_held, was_held, self._keep_unread, erased_ms)
+            placement = Placement(chat, chat.position, head, terms)
             placement.take(rows, is_last=is_last)
-            plans.append((chat, placement, self._commit_of(chat.key, placement, stored), is_last))
+            plans.append((chat, placement, self._commit_of(chat.key, placement, stored)))
 
         lost = await self._store([plan[2] for plan in plans if plan[2]], loaded.unpublished)
-        finished = []
-        for chat, placement, commit, is_last in plans:
+        finished, to_list = [], []
+        for chat, placement, commit in plans:
             if chat.key in lost:
                 continue
             self._races.pop(chat.key, None)
             chat.accept(placement, commit.head if commit else chat.head)
             self._report.add(placement.report)
             self._done += placement.taken
-            if is_last:
+            if placement.awaits_lists or chat.head.last_message_seq or chat.changes:
+                to_list.append(chat)
+            if placement.is_finished:
                 finished.append(chat)
                 if chat.hold_line is not None and not chat.head.held:
                     self._report.leave_out(chat.hold_line, "it exists, and is not held; use hold")
+        await personal.enter_in_lists(self._stores, to_list)
         await self._after_races(lost)
         return finished, refused
 
@@ -169,7 +183,11 @@ class _Import:
 
     def _commit_of(self, key: bytes, placement: Placement, stored: Head | None) -> Commit | None:
         head, messages, change = placement.head, placement.messages, placement.change
-        if not (messages or change or (stored is None and head.held)):
+        if stored is None:
+            differs = head.held or placement.awaits_lists
+        else:
+            differs = (head.importing, head.activity) != (stored.importing, stored.activity)
+        if not (messages or change or differs):
             return None
         # After a crash, these lead the archiver to each message.
         seqs = [message.seq for message in messages] if self._stores.archiving else []

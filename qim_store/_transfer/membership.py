@@ -5,7 +5,7 @@ from array import array
 from msgspec import Struct
 
 from qim_store._model import users
-from qim_store._model.records import Transition
+from qim_store._model.records import Head, Transition
 from qim_store.contracts import MessageStore
 
 _PAGE = 4_096
@@ -29,6 +29,10 @@ async def changes_of(store: MessageStore, group: bytes, through_seq: int) -> lis
         if token is None:
             in_order = sorted(found, key=lambda transition: transition.seq)
             return [StoredChange(one, users.normalize(found[one])) for one in in_order]
+
+
+def is_imported(head: Head, seq: int) -> bool:
+    return any(first <= seq <= last for first, last in head.imported_changes)
 
 
 def after(members: bytes, joined: bool, changed: bytes) -> bytes:

@@ -4,13 +4,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
+from msgspec.structs import replace
+
 from qim_store._messenger.messages import accesses_of
-from qim_store._model import inbox, notes, users
-from qim_store._model.constants import INBOX_MAX_MARKED
+from qim_store._model import inbox, notes, users, visibility
+from qim_store._model.constants import ID_LIMIT, INBOX_MAX_MARKED
 from qim_store._model.records import INBOXES, ChatMarks, Codec, Inbox
 from qim_store._pipeline.notes import change_note
 from qim_store._pipeline.sharing import for_each
 from qim_store._pipeline.stores import Stores
+from qim_store._transfer import membership
 from qim_store._transfer.conversation import Conversation
 from qim_store._transfer.report import Report
 
@@ -30,18 +33,23 @@ SELECT min(seq) FROM stored WHERE chat = ? AND counts AND seq > ? AND sender IS 
 
 
 async def enter_in_lists(stores: Stores, chats: Sequence[Conversation]) -> None:
-    """Their heads must be durable: a list that names a missing conversation is damage."""
-    listed = [c for c in chats if c.head.last_message_seq or c.head.membership_version]
+    """They must have heads: a list that names a missing conversation is damage."""
+    await stores.messages.hand_over(stores.sessions)
+    if joins := [(chat.key, chat.unlisted) for chat in chats if chat.unlisted]:
+        await stores.sessions.update(joins=joins)
+        await stores.sessions.hand_over(stores.messages)  # no crash leaves a message unlisted
+        for chat in chats:
+            chat.listed, chat.unlisted = users.union(chat.listed, chat.unlisted), b""
+
+
+async def raise_positions(stores: Stores, chats: Sequence[Conversation]) -> None:
     wanted: list[tuple[Conversation, int, int]] = []
-    for chat in listed:
+    for chat in chats:
         wanted += _wanted_positions(chat)
         while len(wanted) >= _STEP:
             await _raise_positions(stores, wanted[-_STEP:])
             del wanted[-_STEP:]
     await _raise_positions(stores, wanted)
-    joins = [(chat.key, everyone) for chat in listed if (everyone := chat.everyone())]
-    if joins:
-        await stores.sessions.update(joins=joins)
 
 
 def _wanted_positions(chat: Conversation) -> list[tuple[Conversation, int, int]]:
@@ -56,7 +64,9 @@ def _wanted_positions(chat: Conversation) -> list[tuple[Conversation, int, int]]
             seq = min(through, last)
         else:
             found = _LAST_THROUGH.format("rank" if by_seq else "at_ms")
-            (seq,) = chat.db.execute(found, (chat.id, through, through)).fetchone() or (0,)
+            # A rank is a seq, or nanoseconds that may have been rounded down to `through`.
+            rank = through if by_seq else min(max((through + 1) * 10**6, 1 << 53), ID_LIMIT - 1)
+            (seq,) = chat.db.execute(found, (chat.id, rank, through)).fetchone() or (0,)
         if (user := chat.number(name)) in wanted:
             wanted[user] = seq
     return [(chat, user, seq) for user, seq in wanted.items() if seq]
@@ -75,13 +85,47 @@ async def _raise_positions(stores: Stores, wanted: Sequence[tuple[Conversation, 
         await stores.sessions.update(reads=reads)
 
 
-async def mark_inboxes(stores: Stores, chats: Sequence[Conversation], report: Report) -> None:
+async def keep_hidden(stores: Stores, chats: Sequence[Conversation]) -> None:
+    """A hiding lapses when the conversation moves on, so move it past what was imported."""
+    by_user: dict[tuple[int, int], list[Conversation]] = defaultdict(list)
+    for chat in chats:
+        for user in users.unpack(chat.everyone()):
+            by_user[chat.tenant, user].append(chat)
+    owners = list(by_user)
+    for start in range(0, len(owners), _USERS_AT_ONCE):
+        step = owners[start : start + _USERS_AT_ONCE]
+        keys = [notes.inbox_key(*owner) for owner in step]
+        for owner, key, value in zip(step, keys, await stores.messages.notes(keys), strict=True):
+            if value:
+                rule = partial(_still_hidden, owner[1], by_user[owner])
+                await change_note(stores.messages, key, INBOXES, Inbox(), rule)
+
+
+async def _still_hidden(user: int, chats: Sequence[Conversation], before: Inbox) -> Inbox:
+    marks = dict(before.marks)
+    for chat in chats:
+        if (own := marks.get(chat.key)) is None or own.hidden_through is None:
+            continue
+        moves = [one.transition for one in chat.changes if users.contains(one.users, user)]
+        live = [move.seq for move in moves if not membership.is_imported(chat.head, move.seq)]
+        if max([chat.last_live_seq, *live]) <= own.hidden_through:
+            access = visibility.access(user, chat.key, chat.head, moves)
+            through = inbox.changed(own, access, {"hidden": True}).hidden_through or 0
+            marks[chat.key] = replace(own, hidden_through=max(through, own.hidden_through))
+    return Inbox(marks)
+
+
+async def mark_inboxes(
+    stores: Stores, chats: Sequence[Conversation], report: Report, *, keep_unread: bool
+) -> None:
     by_user: dict[tuple[int, int], list[_Marked]] = defaultdict(list)
     for chat in chats:
         everyone, query = chat.everyone(), "SELECT user, line, marks FROM marks WHERE chat = ?"
         for name, line, marks in chat.db.execute(query, (chat.id,)):
             if users.contains(everyone, user := chat.number(name)):
-                by_user[chat.tenant, user].append((chat.key, line, _MARKS.one(marks)))
+                own = _MARKS.one(marks)
+                own = replace(own, marked_unread=own.marked_unread and keep_unread)
+                by_user[chat.tenant, user].append((chat.key, line, own))
             else:
                 report.leave_out(line, "this user was never in the store's group")
     work = list(by_user.items())

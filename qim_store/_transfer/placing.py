@@ -3,21 +3,25 @@
 No marker says how far an import got, since one could disagree with the store after a crash.
 
 - A message is known by its id, which stays on its tombstone too.
-- The file's changes of members are matched with the store's, in order. Only those that carry on
-  from the store's last are made, so an old file never undoes what has happened since.
+- The file's changes of members are matched with the store's, in order. Those that carry on from
+  the store's last are made, but only in a group that has had no live use.
+- From its first change to its last item, a group is `importing`. Live writers can then only remove
+  members, and the file's later changes pass over whoever they removed.
+- A message is stored only once its conversation is in its users' lists, where erasure looks.
 - Sequences only rise, so a message lands among the group's present members. Under "joined"
   history it is stored only if those are the members that it had in the file.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from blake3 import blake3
 from msgspec import Struct
 from msgspec.structs import replace
 
-from qim_store._model import ids, users, visibility
-from qim_store._model.records import Head, MessageRecord, Transition
+from qim_store._model import ids, revising, users, visibility
+from qim_store._model.constants import CONVERSATION_SEQ_LIMIT
+from qim_store._model.records import Head, Imported, MessageRecord, Transition
 from qim_store._transfer import membership, times
 from qim_store._transfer.drafts import Change, Draft
 from qim_store._transfer.membership import StoredChange
@@ -26,7 +30,8 @@ from qim_store._transfer.report import Report
 _OTHER_MEMBERS = (
     "the group's members are not those who could see this message; import it into a new group"
 )
-_OTHER_HISTORY = "the group's members have changed otherwise; use add_members or remove_members"
+_OTHER_HISTORY = "the group is in use, or has another history; use add_members or remove_members"
+_JUMP_MAX = CONVERSATION_SEQ_LIMIT // 2  # which leaves room for later messages
 
 
 class Row(Struct, frozen=True, gc=False):
@@ -43,6 +48,7 @@ class Position(Struct, frozen=True):
     line: int = 0
     members: bytes = b""  # by the file
     matched: int | None = 0  # of the store's changes; None once one has differed
+    removed: bytes = b""  # by the live changes among those
 
 
 class Source(Protocol):
@@ -52,6 +58,8 @@ class Source(Protocol):
     changes: list[StoredChange]  # the store's
     members: bytes  # the store's
     keeps_seqs: bool  # each message in the store is the file's, at its seq in the file
+    last_live_seq: int
+    unlisted: bytes  # users whose lists may lack it
 
     def number(self, user: str) -> int: ...
 
@@ -69,6 +77,7 @@ class Terms(Struct, frozen=True):
     is_held: bool  # in the store
     was_held: bool  # in the file
     keep_unread: bool
+    erased_ms: Mapping[str, int]  # when senders were erased
 
 
 class Placement:
@@ -87,12 +96,16 @@ class Placement:
         self.messages: list[MessageRecord] = []
         self.report = Report()
         self.taken = 0
+        self.awaits_lists = False
+        self.is_finished = False
 
     def take(self, rows: Sequence[Row], *, is_last: bool) -> None:
         """As many as fit in a commit, which holds one change of members, before its messages."""
         for row in rows:
             if isinstance(row.item, Draft):
                 self._take_message(row, row.item)
+                if self.awaits_lists:
+                    break
             elif self.change or self.messages:
                 break
             else:
@@ -101,12 +114,40 @@ class Placement:
         if self.taken:
             last = rows[self.taken - 1]
             self.position = replace(self.position, rank=last.rank, line=last.line)
-        if is_last:
-            self._create_if_missing()
+        if is_last and not self.awaits_lists:
+            self._finish()
         self.head = replace(self.head, last_seq=self._last_seq)
         if self._newest is not None:
             activity = max(self.head.activity, self._activity(*self._newest))
             self.head = replace(self.head, last_message_seq=self._last_seq, activity=activity)
+
+    def _finish(self) -> None:
+        self._create_if_missing()
+        self.awaits_lists = self.head.importing and self._has_unlisted()
+        self.is_finished = not self.awaits_lists
+        # A file that stops short of the store's changes is not the one that was interrupted.
+        if self.is_finished and self.head.importing and self._is_level():
+            self.head = replace(self.head, importing=False)
+
+    def _has_unlisted(self) -> bool:
+        change = self.change
+        return bool(self._source.unlisted or (change and change.transition.joined and change.users))
+
+    def _is_level(self) -> bool:
+        """Whether the store's members are the file's, but for those that live writers removed."""
+        matched = self.position.matched
+        return matched is not None and all(map(self._is_removal, self._source.changes[matched:]))
+
+    def _is_removal(self, change: StoredChange) -> bool:
+        one = change.transition
+        return not (one.joined or membership.is_imported(self.head, one.seq))
+
+    def _may_change_members(self) -> bool:
+        head, source = self.head, self._source
+        if head.importing or not head.membership_version:
+            return True
+        seqs = [head.membership_version, *(change.transition.seq for change in source.changes)]
+        return not source.last_live_seq and all(membership.is_imported(head, seq) for seq in seqs)
 
     def _take_change(self, row: Row, change: Change) -> None:
         position, stored = self.position, self._source.changes
@@ -114,19 +155,31 @@ class Placement:
         select = users.difference if change.joined else users.intersection
         if not (changed := select(named, position.members)):
             return
-        matched = position.matched
-        if matched == len(stored):
-            self._change(change, changed)
-        elif matched is not None and (
-            (stored[matched].transition.joined, stored[matched].users) == (change.joined, changed)
-        ):
+        at, removed = position.matched, position.removed
+
+        def is_next(index: int) -> bool:
+            wanted = change.joined, users.difference(changed, removed)
+            return (stored[index].transition.joined, stored[index].users) == wanted
+
+        while at is not None and at < len(stored) and self._is_removal(stored[at]):
+            if is_next(at) and not self.head.importing:
+                break  # the file was exported after this removal
+            at, removed = at + 1, users.union(removed, stored[at].users)
+        rest = users.difference(changed, removed)
+        if at is not None and not rest:
+            self.report.counts["already_there"] += not change.joined
+        elif at == len(stored) and self._may_change_members():
+            self._change(change, rest)
+            at = len(stored) + 1
+        elif at is not None and at < len(stored) and is_next(at):
             self.report.counts["already_there"] += 1
+            at += 1
         else:
-            matched = None
+            at = None
+        if at is None or (change.joined and rest != changed):
             self.report.leave_out(row.line, _OTHER_HISTORY)
         members = membership.after(position.members, change.joined, changed)
-        matched = None if matched is None else matched + 1
-        self.position = replace(position, members=members, matched=matched)
+        self.position = replace(position, members=members, matched=at, removed=removed)
 
     def _change(self, change: Change, changed: bytes) -> None:
         head, seq = self.head, self._next_seq(change.seq)
@@ -149,6 +202,7 @@ class Placement:
             member_count=users.count(self._members),
             origin=head.origin or blake3(modes + changed).digest(16),  # as create_group makes it
             imported_changes=spans,
+            importing=True,
         )
         self.report.counts["membership_changes"] += bool(changed)
 
@@ -167,6 +221,10 @@ class Placement:
             counts["expired"] += 1
         elif not self._fits(draft):
             self.report.leave_out(row.line, _OTHER_MEMBERS)
+        elif self._has_unlisted():
+            self.awaits_lists = True
+            if not self.head.activity:  # its place in those lists
+                self.head = replace(self.head, activity=self._activity(record.created_ms, b""))
         else:
             self._create_if_missing()
             self.messages.append(self._record(draft))
@@ -176,7 +234,7 @@ class Placement:
     def _fits(self, draft: Draft) -> bool:
         if self._members == self.position.members:
             return True
-        if not self.head.shared_history:
+        if not (self.head.shared_history or (self.head.importing and self._is_level())):
             return False
         if draft.sender is None:
             return True
@@ -190,7 +248,7 @@ class Placement:
         reply_to = self._reply_to(draft)
         self._placed[record.message_id] = seq
         counts = terms.keep_unread and bool(record.imported and record.imported.counts_as_unread)
-        return replace(
+        record = replace(
             record,
             conversation=self._source.key,
             seq=seq,
@@ -202,9 +260,18 @@ class Placement:
             mentions=tuple(map(number, draft.mentions)),
             reply_to=reply_to,
         )
+        is_erased = record.created_ms <= terms.erased_ms.get(draft.sender or "", -1)
+        if not is_erased or terms.is_held or record.held or revising.is_erased(record):
+            return record
+        self.report.counts["erased"] += 1
+        record = revising.erased(record)
+        return replace(record, imported=Imported(record.revision, counts_as_unread=False))
 
     def _reply_to(self, draft: Draft) -> int | None:
         if draft.reply_to is None and draft.reply_to_id is None:
+            return None
+        if draft.reply_to is not None and not 0 < draft.reply_to < (draft.seq or 0):
+            self.report.counts["replies_dropped"] += 1
             return None
         target = self._source.replied_to(draft)
         if target and (found := self._placed.get(target) or self._source.stored_seq(target)):
@@ -217,7 +284,8 @@ class Placement:
         return None
 
     def _next_seq(self, given: int | None) -> int:
-        self._last_seq = max(given or 0, self._last_seq + 1, self._terms.seq_floor + 1)
+        wanted = given if given and given <= _JUMP_MAX else 0
+        self._last_seq = max(wanted, self._last_seq + 1, self._terms.seq_floor + 1)
         self.report.counts["renumbered"] += given not in (None, self._last_seq)
         return self._last_seq
 

@@ -11,6 +11,7 @@ COUNTS = (
     "membership_changes",
     "already_there",
     "expired",
+    "erased",
     "renumbered",
     "replies_dropped",
     "appended_to",

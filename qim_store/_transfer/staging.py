@@ -23,7 +23,7 @@ decode_chat = msgspec.msgpack.Decoder(tuple[int | str, ...]).decode
 _CACHED = 65_536
 _FIRST = -1  # the rank of a group's first members
 
-# An item is a message or a change of members. Its rank is its seq, or else its time.
+# An item is a message or a change of members. Its rank is its seq, or else its time in ns.
 # `stored` has the messages that the store is known to have.
 _SCHEMA = """
 CREATE TABLE chats (id INTEGER PRIMARY KEY, name UNIQUE, is_group, line, settings, hold_line);
@@ -143,7 +143,7 @@ class _Stager:
             self._add_group((tenant, checker.name("group", line.group)), *checker.group(line))
         elif isinstance(line, lines.MembershipLine):
             change = checker.change(line)
-            rank = change.seq or change.at_ms or 0
+            rank = change.seq or lines.time_ns(line.created_at or 0)
             self._add_change((tenant, checker.name("group", line.group)), rank, change)
         else:
             chat_id = self._chat_id(checker.chat(tenant, line))
@@ -175,7 +175,7 @@ class _Stager:
     def _add_message(self, chat: Chat, line: lines.MessageLine, draft: Draft) -> None:
         self._note_users(chat, draft.mentions)  # the sender is a member, and noted as one
         record, ref = draft.record, None if line.id is None else str(line.id)
-        rank = draft.seq or record.created_ms
+        rank = draft.seq or lines.time_ns(line.created_at)
         if self._insert(chat, rank, draft, record.created_ms, record.message_id, ref):
             return
         if ref is None and line.message_id is None:
@@ -243,7 +243,7 @@ def _check_group(db: sqlite3.Connection, chat: int) -> set[str]:
         item = decode_item(packed)
         if isinstance(item, Draft):
             # Erasure finds a user's messages through their groups, and would miss this one.
-            if item.sender is not None and item.sender not in members:
+            if item.sender is not None and item.sender not in ever:
                 raise BadLine(
                     line,
                     f"sender {item.sender} is not in the group at this point; put them in its "

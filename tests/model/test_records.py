@@ -130,9 +130,11 @@ GOLDEN = [
             owner=7,
             mention_only=True,
             imported_changes=((8, 9),),
+            importing=True,
         ),
-        "9d 01 02 03 04 c40161 05 06 c3 c4016f 07 c3 c2 91 920809",
+        "9e 01 02 03 04 c40161 05 06 c3 c4016f 07 c3 c2 91 920809 c3",
     ),
+    (records.Erased(at_ms=2), "92 01 02"),
     (
         records.Claim(conversation=b"c", fingerprint=b"f", message_id=b"m", seq=2, expires_ms=3),
         "96 01 c40163 c40166 c4016d 02 03",

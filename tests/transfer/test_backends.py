@@ -46,6 +46,10 @@ async def dump(scene, **scope):
     return [json.loads(line) for line in b"".join(parts).splitlines()]
 
 
+def has_messages(commits, _):
+    return any(commit.messages for commit in commits)
+
+
 async def texts(im, user, chat):
     return [message.text for message in (await im.history(user, chat)).messages]
 
@@ -54,7 +58,7 @@ class Everywhere(Suite):
     async def test_old_history_arrives_once_and_quietly_after_a_crash(self, harness):
         scene = await Scene.open(harness)
         im = scene.im
-        harness.fail(scene.stores.messages, "commit", after=True)
+        harness.fail(scene.stores.messages, "commit", after=True, when=has_messages)
         with pytest.raises(OutcomeUnknown):
             await load(scene, OLD)
         assert (await load(scene, OLD))["messages"] == 1

@@ -53,3 +53,17 @@ def test_a_bad_record_is_named(old, new, error):
     numbered = enumerate(EXAMPLE.replace(old, new).splitlines(), 1)
     with pytest.raises(BadLine, match=error), staged(numbered, 1_800_000_000_000):
         pass
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "error"),
+    [
+        ('"Hi"', '"Hi", "metadata": {"a": [MANY{}]}', "line 2: .*too many values"),
+        ('"version": 1', '"more": [MANY{}], "version": 1', "line 1: .*too many values"),
+        ("Hi", r"\ud83d", "line 2: .*lone surrogate"),
+        ("Hi", r"\ude00 and more", "line 2: .*lone surrogate"),
+        ('Hi"', r"\\ud83d \ud83d\ude00", "line 2: .*one whole JSON object"),
+    ],
+)
+def test_a_line_that_is_not_decoded_says_why(old, new, error):
+    test_a_bad_record_is_named(old, new.replace("MANY", "{}," * 400_000), error)

@@ -14,7 +14,15 @@ from qim_store._model import checks, ids, notes, revising, users
 from qim_store._model.commands import ChangeMembers, Delete, Hold
 from qim_store._model.constants import ID_LIMIT, MIB
 from qim_store._model.errors import Unavailable
-from qim_store._model.records import INBOXES, POLICIES, Inbox, MessageRecord, Policy
+from qim_store._model.records import (
+    ERASURES,
+    INBOXES,
+    POLICIES,
+    Erased,
+    Inbox,
+    MessageRecord,
+    Policy,
+)
 from qim_store._model.results import Erasure, RetentionPolicy
 from qim_store._model.spelling import Id
 from qim_store._pipeline.notes import change_note
@@ -74,6 +82,13 @@ class Retaining(Calls):
         core, tenant = self._core, self._tenant
         core.check_usable()
         user = ids.number("user", user)
+
+        async def stamped(before: Erased) -> Erased:
+            return Erased(max(before.at_ms, core.now_ms()))
+
+        # First, so that an import either sees this, or has put its conversation in their list.
+        key = notes.erased_key(tenant, user)
+        await change_note(core.stores.messages, key, ERASURES, Erased(), stamped)
         await self._settle()  # so that their list has every conversation
         erased = held = 0
         async for keys in keys_of(core, tenant, user, _CONVERSATIONS_AT_ONCE):
@@ -145,6 +160,7 @@ class Retaining(Calls):
             await self._commit(Hold(key, seqs, releasing=releasing), size)
 
     async def _erase_in(self, user: int, key: bytes) -> Erasure:
+        await self._commit(Hold(key), 0)  # fails an import that planned before the erasure
         if ids.is_group(key):
             await self._commit(ChangeMembers(key, users.pack(user), joining=False), 0)
         erased = held = 0
