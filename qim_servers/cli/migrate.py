@@ -25,7 +25,9 @@ def migrate(
     source: Annotated[str, typer.Argument(metavar="SRC", help="A store that is stopped.")],
     target: Annotated[str, typer.Argument(metavar="DST", help="Where there is no store yet.")],
     *,
-    shards: Annotated[int | None, typer.Option(help="For DST. By default, as SRC has.")] = None,
+    shards: Annotated[
+        int | None, typer.Option(help="For DST. By default, its own, or SRC's.")
+    ] = None,
     src_log: Annotated[str | None, _part("source", "separate log")] = None,
     src_messages: Annotated[str | None, _part("source", "separate message store")] = None,
     src_archive: Annotated[str | None, _part("source", "archive")] = None,
@@ -61,6 +63,9 @@ class _ProgressLines:
 
 
 def _show(report: Report) -> None:
+    if report.already_finished:
+        print("This migration has finished already. The destination is ready.")
+        return
     print(
         f"Compared {report.messages:,} messages in {report.conversations:,} conversations, and "
         f"{report.entries:,} mailbox entries of {report.users:,} users."

@@ -29,6 +29,7 @@ from qim_store.contracts import (
 )
 
 ENTRY_POINT_GROUP = "qim_store.backends"
+PART_OF_FACT = "part-of"
 _BUILT_IN = {
     "memory": "qim_store.memory:open_backend",
     "lsm": "qim_store.lsm:open_backend",
@@ -136,7 +137,12 @@ async def open_stores(
     log = await part("log", settings.log_url or settings.url, registry)
     stores = assemble(main, messages, log)
     facts = stores.message_facts()
-    _check_can_lead(messages, log, "log")
+    if log is not messages:
+        _check_can_lead(messages, "log")
+    if settings.archive_url is not None:
+        _check_can_lead(messages, "archive")
+    if settings.backend.create:
+        await _mark_parts(main, messages, log)
     if await stores.log.bind(messages.identity) != messages.identity:
         raise ConfigError(
             "this log= holds the events of another store, or of one whose messages have been "
@@ -148,9 +154,10 @@ async def open_stores(
     if log is not main and facts is not registry:
         await _pin(facts, "log", log)
     if settings.archive_url is not None:
-        return await _with_archive(
-            stores, facts, await part("archive", settings.archive_url, facts)
-        )
+        archive = await part("archive", settings.archive_url, facts)
+        if settings.backend.create:
+            await _mark_parts(main, archive)
+        return await _with_archive(stores, facts, archive)
     if await facts.fact("archive") is not None:
         raise ConfigError(
             "part of this store's history is in an archive; open it with its archive="
@@ -189,7 +196,6 @@ def assemble(main: Backend, messages: Backend, log: Backend) -> Stores:
 
 async def _with_archive(stores: Stores, facts: ShardRegistry, backend: Backend) -> Stores:
     archive, own_facts = store_of(backend, MessageArchive), store_of(backend, ShardRegistry)
-    _check_can_lead(stores.messages.backend, backend, "archive")
     # Records are found by sequence, so another store's would show in this one's history.
     identity = stores.messages.backend.identity
     if await own_facts.fix_fact("messages", identity) != identity:
@@ -203,8 +209,19 @@ async def _with_archive(stores: Stores, facts: ShardRegistry, backend: Backend) 
     return replace(stores, messages=TieredMessages(tiers), archiving=tiers)
 
 
-def _check_can_lead(messages: Backend, follower: Backend, option: str) -> None:
-    if follower is not messages and messages.durability is Durability.BUFFERED:
+async def _mark_parts(main: Backend, *parts: Backend) -> None:
+    """So that a migration can tell an empty part from a free one.
+
+    Opening ignores the mark, since a part may outlive a wipe of the main store.
+    """
+    for part in parts:
+        for store in part.stores:
+            if part is not main and isinstance(store, ShardRegistry):
+                await store.fix_fact(PART_OF_FACT, main.identity)
+
+
+def _check_can_lead(messages: Backend, option: str) -> None:
+    if messages.durability is Durability.BUFFERED:
         raise ConfigError(
             f"after a crash, a separate {option}= would hold what the messages' store had not "
             "synced, and has lost; on Redis, set `appendfsync always`"

@@ -1,4 +1,4 @@
-"""Which stores may be migrated from, and into."""
+"""Keeps the source still, and the destination shut until it has been verified."""
 
 import asyncio
 import os
@@ -15,7 +15,9 @@ from qim_store._model.records import encode
 from qim_store._pipeline.sharing import IDENTITY_BYTES
 from qim_store._pipeline.stores import Stores
 from qim_store._pipeline.supervisor import LEASE_TTL_S, RENEW_EVERY_S
-from qim_store.contracts import OUTBOX, ShardRegistry
+from qim_store.contracts import ShardRegistry
+
+_PENDING = encode(Migration(b"", 0, b""))
 
 
 async def check_stopped(source: Stores) -> None:
@@ -30,14 +32,11 @@ async def check_stopped(source: Stores) -> None:
         )
 
 
-async def admit_target(registry: ShardRegistry) -> None:
-    if (stored := await registry.fact(MIGRATION_FACT)) is None:
-        if await registry.fact(SECRET_FACT) is not None:
-            raise _occupied()
-    elif MIGRATIONS.one(stored).finished:
-        raise ConfigError(
-            "a migration into the destination has finished; use it, or give a new one"
-        )
+async def mark_pending(registry: ShardRegistry) -> None:
+    """The first write: unmarked, a destination would open as an empty store."""
+    if await registry.fact(MIGRATION_FACT) is None and await registry.fact(SECRET_FACT):
+        raise ConfigError("the destination has just been opened as a store; give a new one")
+    await registry.fix_fact(MIGRATION_FACT, _PENDING)
 
 
 @asynccontextmanager
@@ -66,15 +65,16 @@ async def sole_writer(registry: ShardRegistry) -> AsyncIterator[None]:
 
 
 async def begin(target: Stores, source: bytes, seq_floor: int) -> tuple[Migration, bool]:
-    """Mark the destination, so that nothing opens it. Also returns whether it was marked."""
-    stored = await target.registry.fact(MIGRATION_FACT)
-    if stored is None and not await _is_empty(target):
-        raise _occupied()
+    """Tie the destination to the source as it is. Also returns whether it was tied already."""
     fresh = Migration(source, seq_floor, os.urandom(STRETCH_TOKEN_BYTES))
-    migration = MIGRATIONS.one(await target.registry.fix_fact(MIGRATION_FACT, encode(fresh)))
+    if await target.registry.swap_fact(MIGRATION_FACT, _PENDING, encode(fresh)):
+        return fresh, False
+    migration = MIGRATIONS.one(await target.registry.fact(MIGRATION_FACT) or _PENDING)
     if migration.source != source:
         raise source_changed()
-    return migration, stored is not None
+    if migration.finished:
+        raise Conflict("another migration has just finished the destination; run this again")
+    return migration, True
 
 
 async def finish(target: Stores, migration: Migration) -> None:
@@ -88,16 +88,3 @@ def source_changed() -> Conflict:
         "the source has changed since this migration began, or is another store; delete the "
         "destination and start again"
     )
-
-
-async def _is_empty(target: Stores) -> bool:
-    store = target.messages
-    for listing in store.list_conversations, store.list_notes, target.mailboxes.list_mailboxes:
-        async for page in walking.pages(listing):
-            if page:
-                return False
-    return not (await target.log.bounds(OUTBOX)).end
-
-
-def _occupied() -> ConfigError:
-    return ConfigError("the destination is a store already; give a URL where there is none yet")

@@ -19,6 +19,7 @@ class Report(Struct):
 
     shards: int = 0
     resumed: bool = False
+    already_finished: bool = False  # by an earlier run, so nothing was compared
     conversations: int = 0
     messages: int = 0
     idempotency_keys: int = 0

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from qim_store._messenger import backends
 from qim_store._messenger.options import Settings
-from qim_store._migration import conversations, guards, mailboxes, state, streams, survey
+from qim_store._migration import admission, conversations, guards, mailboxes, state, streams, survey
 from qim_store._migration.job import Job, Progress, Report
 from qim_store._migration.spill import temporary_spill
 from qim_store._migration.verification import verify
@@ -19,21 +19,37 @@ from qim_store.contracts import OUTBOX, unbroken
 
 async def migrate(source: Settings, target: Settings, progress: Progress) -> Report:
     """The destination is ready if the report has no differences. Its shards default to the same."""
-    _check_urls(source, target)
+    admission.check_urls(source, target)
     async with AsyncExitStack() as cleanup:
         old = await backends.open_to_inspect(source, cleanup)
         await guards.check_stopped(old)
-        shards = target.backend.shards or old.mailboxes.shards
+        found = await admission.check_parts(old, target)
+        done = found.migration if found.migration and found.migration.finished else None
+        shards = target.backend.shards or found.shards or old.mailboxes.shards
         target = replace(target, backend=replace(target.backend, shards=shards))
         new = await backends.open_stores(
-            backends.keeping_everything(target, create=True), cleanup, guards.admit_target
+            backends.keeping_everything(target, create=not done), cleanup, guards.mark_pending
         )
-        await cleanup.enter_async_context(guards.sole_writer(new.registry))
         spill = cleanup.enter_context(temporary_spill())
         job = Job(old, new, spill, target.backend.now_ms, progress, Report(shards))
+        if done:
+            await _confirm(job, done.source)
+            return job.report
+        await cleanup.enter_async_context(guards.sole_writer(new.registry))
         with unbroken():  # a server that restarts may lose what has been verified
             await _run(job, target.archive_after_ms)
         return job.report
+
+
+async def _confirm(job: Job, digest: bytes) -> None:
+    """The destination may have taken traffic since, so it is neither written nor compared."""
+    await survey.drain(job)
+    if (await survey.take(job)).digest != digest:
+        raise ConfigError(
+            "a migration into the destination has finished, from another source or before this "
+            "one changed; use it as it is, or give a new one"
+        )
+    job.report.already_finished = True
 
 
 async def _run(job: Job, keep_hot_ms: int) -> None:
@@ -57,13 +73,3 @@ async def _run(job: Job, keep_hot_ms: int) -> None:
         raise guards.source_changed()
     if not job.report.differences:
         await guards.finish(job.target, migration)
-
-
-def _check_urls(source: Settings, target: Settings) -> None:
-    backends.check_schemes(target)
-    if "memory" in (source.url.scheme, target.url.scheme):
-        raise ConfigError("memory:// lasts only as long as its handle; give a store that is kept")
-    taken = source.url, source.messages_url, source.log_url, source.archive_url
-    for url in target.url, target.messages_url, target.log_url, target.archive_url:
-        if url is not None and url in taken:
-            raise ConfigError(f"{url} is a part of the source; the destination needs its own")

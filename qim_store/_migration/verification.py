@@ -8,6 +8,7 @@ from blake3 import blake3
 
 from qim_store._audit.reading import floor_of
 from qim_store._migration import conversations, state, survey, walking
+from qim_store._migration.cursors import Trial
 from qim_store._migration.job import Job
 from qim_store._model import ids
 from qim_store._model.moves import OldStream
@@ -36,9 +37,10 @@ async def verify(job: Job, streams: Sequence[OldStream], seq_floor: int) -> None
         for (key, user), old, new in zip(pairs, *reads, strict=True):
             if old != new:
                 report.differ(f"user {user}'s read position in {_name(key)}")
+    trial = Trial(job)
     for owners in job.tracked("verifying mailboxes", "users", spill.steps("users", walking.STEP)):
-        await walking.few_at_a_time(partial(_user, job, streams), owners)
-    await _outbox(job)
+        await walking.few_at_a_time(partial(_user, job, streams, trial), owners)
+    await _outbox(job, trial)
 
 
 async def _conversations(job: Job, keys: Sequence[bytes], seq_floor: int) -> None:
@@ -98,7 +100,7 @@ async def _members(store: MessageStore, key: bytes) -> dict[int, bytes]:
     }
 
 
-async def _user(job: Job, streams: Sequence[OldStream], owner: walking.Owner) -> None:
+async def _user(job: Job, streams: Sequence[OldStream], trial: Trial, owner: walking.Owner) -> None:
     source, target, report = job.source, job.target, job.report
     name = f"user {owner[1]} of tenant {owner[0]}"
     report.users += 1
@@ -121,14 +123,18 @@ async def _user(job: Job, streams: Sequence[OldStream], owner: walking.Owner) ->
     report.entries += count
     if not is_same:
         report.differ(f"the mailbox of {name}")
+    elif count and not await trial.mailbox_works(owner, floor):
+        report.differ(f"a cursor of {name}")
 
 
-async def _outbox(job: Job) -> None:
+async def _outbox(job: Job, trial: Trial) -> None:
     logs = map(walking.outbox, (job.source.log, job.target.log))
     is_same, job.report.changes = await _compare(*((r async for _, r in own) for own in logs))
     bounds = await job.target.log.bounds(OUTBOX)
     if not is_same or bounds.checkpoint != bounds.end:
         job.report.differ("the feed of changes")
+    elif not await trial.feed_works():
+        job.report.differ("a cursor of the feed of changes")
 
 
 async def _compare(old: AsyncIterator[T], new: AsyncIterator[T]) -> tuple[bool, int]:

@@ -42,6 +42,15 @@ async def pages(
         yield items
 
 
+async def has_any(
+    listing: Callable[[bytes | None, int], Awaitable[tuple[Sequence[T], bytes | None]]],
+) -> bool:
+    async for page in pages(listing):
+        if page:
+            return True
+    return False
+
+
 async def few_at_a_time(work: Callable[[T], Awaitable[None]], items: Iterable[T]) -> None:
     left = iter(items)
 

@@ -29,7 +29,7 @@ _first = itemgetter(0)
 class Migration(Record, frozen=True):
     """Marks a destination, from before its first write."""
 
-    source: bytes  # a digest of the source as it was
+    source: bytes  # a digest of the source as it was; empty until that has been read
     seq_floor: int
     token: bytes
     finished: bool = False

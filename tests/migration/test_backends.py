@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from qim_store import CursorExpired, CursorRebased, StoreLocked, direct, group
+from qim_store import ConfigError, CursorExpired, CursorRebased, StoreLocked, direct, group
 from qim_store._model.ids import conversation_key
 from tests.kafka.support import drop_topics
 from tests.migration.support import Place, defects, lsm, migrate, move, outcome
@@ -41,6 +41,21 @@ def test_every_backend_with_shards_going_up_and_down(source, clients, seen, tmp_
             asyncio.run(travel(clients, seen, source, redis, cassandra, lsm(tmp_path / "back", 4)))
         finally:
             drop_topics(name)
+
+
+def test_another_stores_empty_kafka_log_is_refused_and_ties_nothing(source, tmp_path, name):
+    async def run():
+        other = Place(f"lsm://{tmp_path}/other", log=kafka_url(name), shards=1)
+        await (await other.open(workers=False)).close()
+        target = Place(f"lsm://{tmp_path}/new", log=kafka_url(name), shards=1)
+        with pytest.raises(ConfigError, match="log= holds the events of another store"):
+            await migrate(source, target)
+        await move(source, Place(target.url, messages=f"lsm://{tmp_path}/messages"))
+
+    try:
+        asyncio.run(run())
+    finally:
+        drop_topics(name)
 
 
 def test_into_an_archive_and_out_of_it(source, clients, seen, tmp_path, name):

@@ -5,14 +5,16 @@ import shutil
 import time
 
 import pytest
+from msgspec.structs import replace
 
 from qim_store import ConfigError, CursorExpired, CursorRebased, direct
+from qim_store._migration import streams
 from qim_store._model import moves
 from qim_store._model.constants import LOG_OFFSET_MAX, SHARD_EPOCH_MAX
 from qim_store._model.ids import mailbox_seq
 from qim_store._model.records import encode
 from qim_store.contracts import OUTBOX
-from tests.migration.support import defects, lsm, move
+from tests.migration.support import defects, lsm, migrate, move
 
 
 async def say(place, text):
@@ -107,6 +109,25 @@ def test_the_audit_accepts_trimmed_mailboxes_in_shards_that_merged(tmp_path):
             assert await defects(store) == []
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize("fault", ["stretches", "runs"])
+def test_verification_tries_cursors(source, tmp_path, monkeypatch, fault):
+    describe = streams._describe
+
+    async def other_stretches(log, stream):
+        return replace(await describe(log, stream), stretches=((0, b"12345678"),))
+
+    async def shifted_runs(*_):
+        return ((0, 1, 2**20),)
+
+    if fault == "stretches":
+        monkeypatch.setattr(streams, "_describe", other_stretches)
+    else:
+        monkeypatch.setattr(streams, "_runs", shifted_runs)
+    found = asyncio.run(migrate(source, lsm(tmp_path / "new", 2))).examples
+    assert "a cursor of the feed of changes" in found
+    assert any("a cursor of user" in own for own in found) == (fault == "stretches")
 
 
 def test_only_shards_that_meet_need_different_epochs():

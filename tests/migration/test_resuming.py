@@ -151,7 +151,7 @@ def test_refusals(source, tmp_path):
             with pytest.raises(StoreLocked):
                 await migrate(source, done)
         await (await used.open()).close()
-        await move(source, done)
+        await move(used, done)
         for target, why in (used, "a store already"), (done, "has finished"), (source, "a part of"):
             with pytest.raises(ConfigError, match=why):
                 await migrate(source, target)

@@ -1,0 +1,140 @@
+"""Which destinations are taken. Nothing here writes, so a refusal leaves nothing to undo."""
+
+import os
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from urllib.parse import unquote
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from qim_store._messenger import backends
+from qim_store._messenger.options import Settings
+from qim_store._migration import walking
+from qim_store._model.cursors import SECRET_FACT
+from qim_store._model.errors import ConfigError, NotFound
+from qim_store._model.moves import MIGRATION_FACT, MIGRATIONS, Migration
+from qim_store._pipeline.stores import Stores
+from qim_store.contracts import (
+    OUTBOX,
+    Backend,
+    CommitLog,
+    MailboxStore,
+    MessageStore,
+    ShardRegistry,
+    StoreUrl,
+)
+
+_MAIN = "main"
+_FACTS_OF_A_STORE = SECRET_FACT, MIGRATION_FACT, backends.PART_OF_FACT, "messages", "log", "archive"
+
+
+class Found(Struct, frozen=True):
+    """What an earlier run has left at the destination."""
+
+    shards: int | None = None
+    migration: Migration | None = None
+
+
+def check_urls(source: Settings, target: Settings) -> None:
+    backends.check_schemes(target)
+    if "memory" in (source.url.scheme, target.url.scheme):
+        raise ConfigError("memory:// lasts only as long as its handle; give a store that is kept")
+    for part, url in _urls(target).items():
+        for taken in _urls(source).values():
+            if url == taken:
+                raise _of_the_source(part, url)
+            if url.scheme == taken.scheme == "lsm" and _nest(url, taken):
+                raise ConfigError(
+                    f"{_name(part, url)} overlaps the source's {taken}, so deleting one would "
+                    "delete the other; give it a directory of its own"
+                )
+
+
+async def check_parts(source: Stores, target: Settings) -> Found:
+    """Each part must be unused, or belong to a migration into this very destination."""
+    urls = _urls(target)
+    options = replace(backends.keeping_everything(target, create=False).backend, shards=None)
+    async with AsyncExitStack() as cleanup:
+        existing: dict[str, Backend] = {}
+        for part, url in urls.items():
+            if any(url == urls[known] for known in existing):
+                continue
+            with suppress(NotFound):
+                existing[part] = await backends.open_backend(url, options)
+                cleanup.push_async_callback(existing[part].close)
+        main = existing.get(_MAIN)
+        mark = await _fact(main, MIGRATION_FACT)
+        for part, backend in existing.items():
+            if any(backend.identity == own.identity for own in source.backends()):
+                raise _of_the_source(part, urls[part])
+            is_ours = main is not None and mark is not None and await _is_part(backend, main)
+            if not is_ours and await _is_used(backend):
+                raise _occupied(part, urls[part])
+        return Found(main.shards if main else None, MIGRATIONS.one(mark) if mark else None)
+
+
+def _occupied(part: str, url: StoreUrl) -> ConfigError:
+    return ConfigError(
+        f"{_name(part, url)} is a store already, or a part of one; give a URL where there is "
+        "none yet"
+    )
+
+
+async def _is_part(backend: Backend, main: Backend) -> bool:
+    # A run may have been killed between marking a part and pinning it.
+    if main.identity in (backend.identity, await _fact(backend, backends.PART_OF_FACT)):
+        return True
+    return backend.identity in [await _fact(main, part) for part in ("messages", "log")]
+
+
+async def _is_used(backend: Backend) -> bool:
+    for name in _FACTS_OF_A_STORE:
+        if await _fact(backend, name) is not None:
+            return True
+    for store in backend.stores:
+        if isinstance(store, CommitLog) and (await store.bounds(OUTBOX)).end:
+            return True
+        if isinstance(store, MailboxStore) and await walking.has_any(store.list_mailboxes):
+            return True
+        if isinstance(store, MessageStore):
+            for listing in store.list_conversations, store.list_notes:
+                if await walking.has_any(listing):
+                    return True
+    return False
+
+
+async def _fact(backend: Backend | None, name: str) -> bytes | None:
+    for store in backend.stores if backend else ():
+        if isinstance(store, ShardRegistry):
+            return await store.fact(name)
+    return None
+
+
+def _urls(settings: Settings) -> dict[str, StoreUrl]:
+    urls = {
+        _MAIN: settings.url,
+        "messages": settings.messages_url,
+        "log": settings.log_url,
+        "archive": settings.archive_url,
+    }
+    return {part: url for part, url in urls.items() if url is not None}
+
+
+def _nest(*urls: StoreUrl) -> bool:
+    paths = [unquote(url.location, errors="surrogateescape") for url in urls]
+    if any(not path or "\0" in path for path in paths):
+        return False  # the backend refuses these, and says why
+    one, other = (Path(os.path.realpath(path)) for path in paths)
+    return one.is_relative_to(other) or other.is_relative_to(one)
+
+
+def _name(part: str, url: StoreUrl) -> str:
+    return f"{'DST' if part == _MAIN else f'--dst-{part}'}, {url},"
+
+
+def _of_the_source(part: str, url: StoreUrl) -> ConfigError:
+    return ConfigError(
+        f"{_name(part, url)} is a part of the source, or a copy of one; the destination needs "
+        "its own"
+    )
