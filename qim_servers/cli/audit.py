@@ -10,8 +10,8 @@ import typer
 from qim_servers.cli import terminal
 from qim_servers.cli.failures import EXIT_CHECK_FAILED
 from qim_store import CorruptEntry
-from qim_store._audit import run
 from qim_store._audit.report import Defect, DefectKind, Report
+from qim_store._audit.rules import GRACE_MS
 from qim_store._messenger.backends import open_to_inspect
 from qim_store._messenger.options import Settings, settings
 
@@ -33,7 +33,7 @@ def audit(
     archive: Annotated[str | None, typer.Option(envvar="QIM_ARCHIVE", help="Its archive.")] = None,
     grace_secs: Annotated[
         float, typer.Option(callback=_seconds, help="Work that has waited longer is stuck.")
-    ] = run.GRACE_MS / 1000,
+    ] = GRACE_MS / 1000,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Check that every message reached its members, and that nothing is orphaned or stuck."""
@@ -48,6 +48,8 @@ def audit(
 
 
 async def _audit(checked: Settings, grace_ms: int) -> Report:
+    from qim_store._audit import run  # only now: some Pythons have no sqlite3
+
     async with AsyncExitStack() as cleanup:
         try:
             stores = await open_to_inspect(checked, cleanup)

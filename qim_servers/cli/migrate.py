@@ -4,15 +4,16 @@ import asyncio
 import json
 import sys
 from time import monotonic
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from msgspec.structs import asdict
 
 from qim_servers.cli.failures import EXIT_CHECK_FAILED
 from qim_store._messenger.options import settings
-from qim_store._migration import run
-from qim_store._migration.job import Report
+
+if TYPE_CHECKING:
+    from qim_store._migration.job import Report
 
 _PROGRESS_EVERY_S = 2.0
 
@@ -37,6 +38,8 @@ def migrate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Copy a stopped store to another backend, and verify it. Run it again to resume."""
+    from qim_store._migration import run  # only now: some Pythons have no sqlite3
+
     old = settings(source, {"log": src_log, "messages": src_messages, "archive": src_archive})
     new = settings(
         target, {"log": dst_log, "messages": dst_messages, "archive": dst_archive, "shards": shards}
@@ -62,7 +65,7 @@ class _ProgressLines:
             print(f"{phase}: {done:,} of {total:,}", file=sys.stderr)
 
 
-def _show(report: Report) -> None:
+def _show(report: "Report") -> None:
     if report.already_finished:
         print("This migration has finished already. The destination is ready.")
         return

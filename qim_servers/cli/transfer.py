@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Annotated, cast
+from typing import IO, TYPE_CHECKING, Annotated, cast
 
 import typer
 from msgspec.structs import replace
@@ -20,11 +20,12 @@ from qim_servers.cli.failures import EXIT_CHECK_FAILED, CommandError
 from qim_store._messenger.backends import open_stores, open_to_inspect
 from qim_store._messenger.options import Settings, settings
 from qim_store._model.constants import ID_LIMIT, MAILBOX_MAX_ENTRIES_LIMIT
-from qim_store._transfer import exporting
 from qim_store._transfer.decoding import numbered_lines
-from qim_store._transfer.importing import import_staged
 from qim_store._transfer.report import COUNTS, Report
-from qim_store._transfer.staging import Staged, staged
+
+if TYPE_CHECKING:  # the commands load these, since some Pythons have no sqlite3
+    from qim_store._transfer.exporting import Scope
+    from qim_store._transfer.staging import Staged
 
 _Store = Annotated[str, typer.Argument(metavar="URL", envvar="QIM_STORE", help="The store.")]
 _File = Annotated[str, typer.Argument(metavar="FILE", help="It may be gzipped, or - for a pipe.")]
@@ -50,9 +51,11 @@ def export(
     as_json: _Json = False,
 ) -> None:
     """Write a store's conversations as JSON Lines."""
+    from qim_store._transfer.exporting import Scope
+
     checked = settings(store, {"log": log, "messages": messages, "archive": archive})
     with _output(file) as write:
-        counts = asyncio.run(_export(checked, exporting.Scope(tenant, conversation, user), write))
+        counts = asyncio.run(_export(checked, Scope(tenant, conversation, user), write))
     summary = "Exported {messages:,} messages in {conversations:,} conversations.".format(**counts)
     print(json.dumps(counts) if as_json else summary, file=sys.stderr if file == "-" else None)
 
@@ -72,6 +75,8 @@ def import_(
     as_json: _Json = False,
 ) -> None:
     """Add the history in a JSON Lines file to a store, and tell nobody. It can be run again."""
+    from qim_store._transfer.staging import staged
+
     checked = settings(store, {"log": log, "messages": messages, "archive": archive})
     with ExitStack() as stack:
         source = sys.stdin.buffer if file == "-" else stack.enter_context(Path(file).open("rb"))
@@ -91,15 +96,19 @@ def import_(
 
 
 async def _export(
-    checked: Settings, scope: exporting.Scope, write: Callable[[bytes], object]
+    checked: Settings, scope: "Scope", write: Callable[[bytes], object]
 ) -> dict[str, int]:
+    from qim_store._transfer import exporting
+
     async with AsyncExitStack() as cleanup:
         stores = await open_to_inspect(checked, cleanup)
         with terminal.bar("Conversations") as progress:
             return await exporting.export(stores, scope, checked.backend.now_ms, write, progress)
 
 
-async def _import(checked: Settings, good: Staged, keep_unread: bool) -> Report:
+async def _import(checked: Settings, good: "Staged", keep_unread: bool) -> Report:
+    from qim_store._transfer.importing import import_staged
+
     # The application's limits on mailboxes are not known here, so none may be applied.
     widest = replace(
         checked.backend, mailbox_retention_ms=None, mailbox_max_entries=MAILBOX_MAX_ENTRIES_LIMIT

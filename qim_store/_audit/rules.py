@@ -26,6 +26,7 @@ from qim_store._model.records import (
     MessageRecord,
 )
 
+GRACE_MS = 60_000
 CLOCK_SKEW_MS = 60_000  # allowed between any two of the store's processes, and the audit
 
 

@@ -28,7 +28,6 @@ from qim_store.contracts import OUTBOX, unbroken
 T = TypeVar("T")
 Item = TypeVar("Item")
 
-GRACE_MS = 60_000
 
 _PAGE = 512
 _AT_ONCE = 8
@@ -36,7 +35,9 @@ _ENTRIES_IN_A_STEP = 8_192
 _DAMAGED = Head(version=UNREADABLE)
 
 
-async def audit(stores: Stores, now_ms: Callable[[], int], *, grace_ms: int = GRACE_MS) -> Report:
+async def audit(
+    stores: Stores, now_ms: Callable[[], int], *, grace_ms: int = rules.GRACE_MS
+) -> Report:
     """Raises, rather than give a verdict, if a part of the store can't be reached.
 
     Work that has waited for longer than `grace_ms` is stuck.

@@ -12,7 +12,6 @@ from qim_store._migration import streams
 from qim_store._model import moves
 from qim_store._model.constants import LOG_OFFSET_MAX, SHARD_EPOCH_MAX
 from qim_store._model.ids import mailbox_seq
-from qim_store._model.records import encode
 from qim_store.contracts import OUTBOX
 from tests.migration.support import defects, lsm, migrate, move
 
@@ -138,20 +137,3 @@ def test_only_shards_that_meet_need_different_epochs():
     assert positions == [0, mailbox_seq(6, 4), mailbox_seq(6, LOG_OFFSET_MAX), mailbox_seq(7, 4)]
     with pytest.raises(ConfigError, match="too often"):
         moves.plan_epochs({(0, 2)}, SHARD_EPOCH_MAX - 1, 1)
-
-
-@pytest.mark.parametrize(
-    ("codec", "record", "stored"),
-    [
-        (moves.MIGRATIONS, moves.Migration(b"s", 5, b"t", True), "9501 c40173 05 c40174 c3"),
-        (moves.MOVES, moves.Moves((moves.Move(4, 3, b"t"),)), "9201 91 9401 04 03 c40174"),
-        (
-            moves.OLD_STREAMS,
-            moves.OldStream(1, 9, ((0, b"t"),), ((1, 2),), ((1, 0, 8),)),
-            "9601 01 09 919200c40174 91920102 9193010008",
-        ),
-    ],
-)
-def test_stored_forms(codec, record, stored):
-    assert encode(record) == bytes.fromhex(stored)
-    assert codec.one(bytes.fromhex(stored)) == record

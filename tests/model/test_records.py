@@ -9,7 +9,7 @@ from collections.abc import Callable
 import pytest
 
 from qim_store import CorruptEntry
-from qim_store._model import records
+from qim_store._model import moves, records
 from qim_store._model.records import Codec, KeyType, Kind, Record, State, encode
 from qim_store._model.shard_state import Progress, ShardState
 from qim_store._pipeline.archiver import ArchivePoint
@@ -58,6 +58,18 @@ INTENT = _conversations.Intent(
 )
 INTENT_HEX = "97 01 c4016e 90 02 80 c0 c40175"
 GOLDEN = [
+    (
+        moves.Migration(source=b"s", seq_floor=5, token=b"t", finished=True),
+        "9501 c40173 05 c40174 c3",
+    ),
+    (moves.Move(old_shards=4, live_epoch=3, token=b"t"), "9401 04 03 c40174"),
+    (moves.Moves(moves=(moves.Move(4, 3, b"t"),)), "9201 91 9401 04 03 c40174"),
+    (
+        moves.OldStream(
+            first=1, end=9, stretches=((0, b"t"),), epochs=((1, 2),), runs=((1, 0, 8),)
+        ),
+        "9601 01 09 919200c40174 91920102 9193010008",
+    ),
     (records.Imported(revision=2, counts_as_unread=True), "93 01 02 c3"),
     (records.Policy(default_ms=2, custom_ms=3, held=True), "94 01 02 03 c3"),
     (

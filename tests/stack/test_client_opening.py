@@ -58,7 +58,7 @@ def nowhere():
 
 def test_exactly_these_names_are_public():
     def public(thing):
-        return {name for name in dir(thing) if not name.startswith("_")}
+        return {name for name in dir(thing) if name[0].isalpha()}  # pytest adds some with @
 
     assert set(client.__all__) == public(client) == set(NAMES.split())
     assert public(client.Client) == set(METHODS.split())
