@@ -54,7 +54,7 @@ lint: build
 proto:
 	$(PYTHON) -m venv build/protoc
 	build/protoc/bin/pip install --quiet grpcio-tools==1.71.0
-	build/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. qim_servers/wire/*.proto
+	build/protoc/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. qim_servers/_wire/*.proto
 
 test-install: build
 	tests/install.sh

@@ -15,13 +15,13 @@ from typing import Any
 
 import uvloop
 
-from qim_servers.cli.loadgen import pacing, spawning, system
-from qim_servers.cli.loadgen.latencies import Latencies
-from qim_servers.cli.loadgen.plan import Load, Plan
-from qim_servers.cli.loadgen.target import for_each
-from qim_servers.net.channel import Channel
-from qim_servers.net.dialing import Endpoint, dial
-from qim_servers.wire import qim_pb2 as pb
+from qim_servers._cli.loadgen import pacing, spawning, system
+from qim_servers._cli.loadgen.latencies import Latencies
+from qim_servers._cli.loadgen.plan import Load, Plan
+from qim_servers._cli.loadgen.target import for_each
+from qim_servers._net.channel import Channel
+from qim_servers._net.dialing import Endpoint, dial
+from qim_servers._wire import qim_pb2 as pb
 
 
 class Echo(Channel):

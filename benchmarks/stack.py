@@ -18,14 +18,14 @@ from typing import Any
 import echo
 import uvloop
 
-from qim_servers.cli.bench import machine
-from qim_servers.cli.failures import EXIT_CHECK_FAILED, EXIT_ERROR, EXIT_INTERRUPTED, explain
-from qim_servers.cli.loadgen import launch, spawning, system
-from qim_servers.cli.loadgen.plan import Load
-from qim_servers.cli.loadgen.target import Target, for_each
-from qim_servers.net.caller import Caller
-from qim_servers.net.dialing import Endpoint
-from qim_servers.wire import qim_pb2 as pb
+from qim_servers._cli.bench import machine
+from qim_servers._cli.failures import EXIT_CHECK_FAILED, EXIT_ERROR, EXIT_INTERRUPTED, explain
+from qim_servers._cli.loadgen import launch, spawning, system
+from qim_servers._cli.loadgen.plan import Load
+from qim_servers._cli.loadgen.target import Target, for_each
+from qim_servers._net.caller import Caller
+from qim_servers._net.dialing import Endpoint
+from qim_servers._wire import qim_pb2 as pb
 
 P99_LIMIT_MS = 200
 RATE_HELD = 0.97  # a last answer may come a little after the end

@@ -3,9 +3,9 @@
 import zlib
 from contextlib import suppress
 
-from qim_servers.wire import frames, payloads
-from qim_servers.wire import qim_pb2 as pb
-from qim_servers.wire.errors import ProtocolViolation
+from qim_servers._wire import frames, payloads
+from qim_servers._wire import qim_pb2 as pb
+from qim_servers._wire.errors import ProtocolViolation
 from qim_store import InvalidArgument, PayloadTooLarge
 from qim_store._model.commands import prepare_send
 

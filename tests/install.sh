@@ -28,6 +28,6 @@ from-wheel/bin/pytest -q -W error application
 echo "With the server extra"
 from-wheel/bin/pip install --quiet "$(echo dist/*-cp311-abi3-*.whl)[server]"
 from-wheel/bin/qim loadgen --spawn --connections 10 --rate 50 --seconds 1 --json
-for part in web wire; do
+for part in web _wire; do
     diff -r -x __pycache__ {source,from-wheel/lib/python*/site-packages}/qim_servers/$part
 done

@@ -3,6 +3,12 @@
 Start with `connect`. Messages, events and most errors are those of `qim_store`.
 """
 
+from qim_servers._wire.errors import (
+    DeviceLimitExceeded,
+    ProtocolViolation,
+    RateLimited,
+    TokenExpired,
+)
 from qim_servers.client._client import Client
 from qim_servers.client._opening import connect
 from qim_servers.client._results import (
@@ -16,12 +22,6 @@ from qim_servers.client._results import (
     Typing,
     Update,
     UpdatesDropped,
-)
-from qim_servers.wire.errors import (
-    DeviceLimitExceeded,
-    ProtocolViolation,
-    RateLimited,
-    TokenExpired,
 )
 
 __all__ = [

@@ -7,9 +7,9 @@ such order to go by, and follows the mailbox, whose events come in order.
 from collections.abc import Sequence
 from sqlite3 import Connection
 
+from qim_servers._wire import payloads
+from qim_servers._wire import qim_pb2 as pb
 from qim_servers.client import _outbox, _queries, _rules
-from qim_servers.wire import payloads
-from qim_servers.wire import qim_pb2 as pb
 from qim_store import Event
 
 EVENTS_KEPT = 10_000

@@ -5,13 +5,13 @@ from contextlib import suppress
 from typing import Literal, Unpack
 from uuid import UUID
 
+from qim_servers._wire import payloads
+from qim_servers._wire import qim_pb2 as pb
 from qim_servers.client import _outbox, _queries, _requests
 from qim_servers.client._parts import Parts
 from qim_servers.client._requests import SendOptions
 from qim_servers.client._results import ConnectionState, PendingSend, RoomMessage, Update
 from qim_servers.client._store import now_ms
-from qim_servers.wire import payloads
-from qim_servers.wire import qim_pb2 as pb
 from qim_store import (
     ConversationId,
     ConversationItem,

@@ -9,13 +9,13 @@ from typing import Any
 
 from google.protobuf.message import Message as Payload
 
+from qim_servers._wire import qim_pb2 as pb
+from qim_servers._wire.payloads import P, parse
 from qim_servers.client import _rules
 from qim_servers.client._link import Link
 from qim_servers.client._login import Login
 from qim_servers.client._results import ConnectionState, Kicked, StateChanged
 from qim_servers.client._updates import Updates
-from qim_servers.wire import qim_pb2 as pb
-from qim_servers.wire.payloads import P, parse
 from qim_store import (
     CursorRebased,
     OutcomeUnknown,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
-from qim_servers.net.dialing import Endpoint
-from qim_servers.wire.payloads import unpack_id
+from qim_servers._net.dialing import Endpoint
+from qim_servers._wire.payloads import unpack_id
 from qim_store import InvalidArgument
 from qim_store._model import checks
 

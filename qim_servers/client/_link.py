@@ -7,12 +7,12 @@ from contextlib import suppress
 
 from google.protobuf.message import Message as Payload
 
+from qim_servers._net.caller import Caller
+from qim_servers._net.dialing import Endpoint, dial
+from qim_servers._wire import qim_pb2 as pb
+from qim_servers._wire.errors import RateLimited
+from qim_servers._wire.payloads import P, parse
 from qim_servers.client._rules import Backoff
-from qim_servers.net.caller import Caller
-from qim_servers.net.dialing import Endpoint, dial
-from qim_servers.wire import qim_pb2 as pb
-from qim_servers.wire.errors import RateLimited
-from qim_servers.wire.payloads import P, parse
 from qim_store import OutcomeUnknown, QimError, Unavailable
 
 SEND_ACK_TIMEOUT_SECS = 3

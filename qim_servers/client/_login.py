@@ -5,11 +5,11 @@ import inspect
 import ssl
 from collections.abc import Awaitable, Callable
 
+from qim_servers._net.dialing import Endpoint
+from qim_servers._wire import qim_pb2 as pb
+from qim_servers._wire.errors import DeviceLimitExceeded, ProtocolViolation, TokenExpired
 from qim_servers.client._identity import identity_of
 from qim_servers.client._link import Link
-from qim_servers.net.dialing import Endpoint
-from qim_servers.wire import qim_pb2 as pb
-from qim_servers.wire.errors import DeviceLimitExceeded, ProtocolViolation, TokenExpired
 from qim_store import ConfigError, InvalidArgument, PermissionDenied, QimError, Unavailable
 
 TokenSource = str | Callable[[], str | Awaitable[str]]

@@ -3,13 +3,13 @@
 import asyncio
 from sqlite3 import Connection as Sqlite
 
+from qim_servers._wire import qim_pb2 as pb
 from qim_servers.client import _rules
 from qim_servers.client._cache import Cache
 from qim_servers.client._connection import Connection, log
 from qim_servers.client._link import Link
 from qim_servers.client._results import ConnectionState
 from qim_servers.client._store import Store, now_ms
-from qim_servers.wire import qim_pb2 as pb
 from qim_store import QimError
 
 

@@ -3,13 +3,13 @@
 import ssl
 from os import PathLike
 
+from qim_servers._net.dialing import Endpoint
 from qim_servers.client import _requests
 from qim_servers.client._client import Client
 from qim_servers.client._database import Database
 from qim_servers.client._identity import store_directory
 from qim_servers.client._login import Login, TokenSource, fetch_token
 from qim_servers.client._parts import Parts
-from qim_servers.net.dialing import Endpoint
 from qim_store import ConfigError
 from qim_store._messenger.opening import Opening
 from qim_store._model import checks

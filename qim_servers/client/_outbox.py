@@ -6,11 +6,11 @@ A key is in `local_pending` or in `local_client_message_id`, never in both.
 from sqlite3 import Connection
 from typing import NamedTuple
 
+from qim_servers._wire import payloads
+from qim_servers._wire import qim_pb2 as pb
+from qim_servers._wire.errors import pack_error, unpack_error
 from qim_servers.client import _rules
 from qim_servers.client._results import PendingSend
-from qim_servers.wire import payloads
-from qim_servers.wire import qim_pb2 as pb
-from qim_servers.wire.errors import pack_error, unpack_error
 from qim_store import Conflict, ConversationId, Durability, NotFound, Overloaded, QimError
 from qim_store._model.constants import MIB
 

@@ -3,6 +3,8 @@
 import asyncio
 from contextlib import suppress
 
+from qim_servers._wire import qim_pb2 as pb
+from qim_servers._wire.payloads import parse, unpack_id
 from qim_servers.client._cache import Cache
 from qim_servers.client._connection import Connection
 from qim_servers.client._database import Database
@@ -14,8 +16,6 @@ from qim_servers.client._rooms import Rooms
 from qim_servers.client._sender import Sender
 from qim_servers.client._store import Store
 from qim_servers.client._updates import Updates
-from qim_servers.wire import qim_pb2 as pb
-from qim_servers.wire.payloads import parse, unpack_id
 from qim_store import ConversationId, QimError
 
 _FIRST_LOGIN_WAIT_S = 3

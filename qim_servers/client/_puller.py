@@ -10,6 +10,7 @@ import copy
 from contextlib import suppress
 from functools import partial
 
+from qim_servers._wire import qim_pb2 as pb
 from qim_servers.client import _queries, _rules
 from qim_servers.client._cache import Cache
 from qim_servers.client._connection import Connection, log
@@ -17,7 +18,6 @@ from qim_servers.client._link import Link
 from qim_servers.client._results import ConnectionState, StoreReset
 from qim_servers.client._store import Store
 from qim_servers.client._updates import Updates
-from qim_servers.wire import qim_pb2 as pb
 from qim_store import CursorExpired, CursorInvalid, CursorRebased, QimError
 
 _PULL_LIMIT = 500

@@ -4,9 +4,9 @@ from contextlib import closing
 from sqlite3 import Connection
 from typing import NamedTuple
 
+from qim_servers._wire import payloads
+from qim_servers._wire import qim_pb2 as pb
 from qim_servers.client import _rules
-from qim_servers.wire import payloads
-from qim_servers.wire import qim_pb2 as pb
 from qim_store import ConversationId, ConversationItem, ConversationKind, HistoryPage, Unread
 from qim_store._model import ids
 from qim_store._model.constants import (

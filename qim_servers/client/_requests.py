@@ -5,8 +5,8 @@ from datetime import timedelta
 from typing import Any, TypedDict
 from uuid import UUID, uuid4
 
-from qim_servers.wire import payloads
-from qim_servers.wire import qim_pb2 as pb
+from qim_servers._wire import payloads
+from qim_servers._wire import qim_pb2 as pb
 from qim_store import InvalidArgument, Outgoing, RetentionClass
 from qim_store._model import checks, commands, ids, visibility
 from qim_store._model.constants import GROUP_MAX_MEMBERS

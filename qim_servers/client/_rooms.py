@@ -3,14 +3,14 @@
 import asyncio
 from collections import deque
 
+from qim_servers._wire import payloads
+from qim_servers._wire import qim_pb2 as pb
+from qim_servers._wire.errors import ProtocolViolation
 from qim_servers.client import _rules
 from qim_servers.client._connection import Connection, log
 from qim_servers.client._link import Link
 from qim_servers.client._results import RoomMessage
 from qim_servers.client._updates import Updates
-from qim_servers.wire import payloads
-from qim_servers.wire import qim_pb2 as pb
-from qim_servers.wire.errors import ProtocolViolation
 from qim_store import PermissionDenied, QimError
 
 _EARLY_BATCHES_MAX = 256

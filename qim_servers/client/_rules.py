@@ -7,8 +7,8 @@ from typing import NamedTuple, cast
 
 from blake3 import blake3
 
-from qim_servers.wire import qim_pb2 as pb
-from qim_servers.wire.errors import RateLimited, TokenExpired
+from qim_servers._wire import qim_pb2 as pb
+from qim_servers._wire.errors import RateLimited, TokenExpired
 from qim_store import QimError, Unread
 from qim_store._model.records import MessageRecord, State
 from qim_store._model.visibility import UnreadCounter

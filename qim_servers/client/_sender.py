@@ -4,6 +4,8 @@ import asyncio
 from functools import partial
 from sqlite3 import Connection as Sqlite
 
+from qim_servers._wire import payloads
+from qim_servers._wire import qim_pb2 as pb
 from qim_servers.client import _outbox, _rules
 from qim_servers.client._cache import Cache
 from qim_servers.client._connection import Connection
@@ -11,8 +13,6 @@ from qim_servers.client._link import Link
 from qim_servers.client._results import ConnectionState, SendFailed
 from qim_servers.client._store import Store, now_ms
 from qim_servers.client._updates import Updates
-from qim_servers.wire import payloads
-from qim_servers.wire import qim_pb2 as pb
 from qim_store import Conflict, ConversationId, OutcomeUnknown, QimError, SendAck
 
 _Waiter = asyncio.Future[pb.SendAck | QimError]

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from sqlite3 import Connection
 
+from qim_servers._wire import qim_pb2 as pb
 from qim_servers.client._cache import Cache
 from qim_servers.client._database import Database
 from qim_servers.client._updates import Updates
-from qim_servers.wire import qim_pb2 as pb
 
 
 def now_ms() -> int:

@@ -3,7 +3,7 @@
 from math import ceil
 from time import monotonic
 
-from qim_servers.wire import qim_pb2 as pb
+from qim_servers._wire import qim_pb2 as pb
 from qim_store import direct
 from tests.acceptance.waiting import together, until
 from tests.stack.raw import logged_in

@@ -4,7 +4,7 @@ import asyncio
 import signal
 from contextlib import closing
 
-from qim_servers.wire import qim_pb2 as pb
+from qim_servers._wire import qim_pb2 as pb
 from tests.acceptance.commands import Command
 from tests.acceptance.forms import FAULTS
 from tests.acceptance.waiting import until

@@ -8,7 +8,7 @@ import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from itertools import count
 
-from qim_servers.wire import qim_pb2 as pb
+from qim_servers._wire import qim_pb2 as pb
 from qim_store import OutcomeUnknown, Unavailable, direct
 from qim_store._model import ids, routing
 from tests.acceptance.stack import SHARDS

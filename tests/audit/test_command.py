@@ -4,7 +4,7 @@ import json
 import pytest
 
 import qim_store
-from qim_servers.cli import main
+from qim_servers._cli import main
 from qim_store._model import dispatching
 from tests.services.shared import redis_url, scylla_url
 

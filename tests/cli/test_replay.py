@@ -6,7 +6,7 @@ from urllib.parse import quote
 import pytest
 
 import qim_store
-from qim_servers.cli.replay import run
+from qim_servers._cli.replay import run
 
 COLLEGE_MESSAGES = Path(__file__).resolve().parents[2] / "../shared/data/CollegeMsg.txt"
 

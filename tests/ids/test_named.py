@@ -6,7 +6,7 @@ from uuid import UUID
 import pytest
 
 import qim_store
-from qim_servers.cli import main
+from qim_servers._cli import main
 from qim_store import ConfigError, InvalidArgument, Outgoing, Unavailable, direct, group
 from qim_store._messenger import names
 from qim_store._messenger.host import Host

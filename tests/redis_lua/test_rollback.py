@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 import qim_store
-from qim_servers.cli import main
+from qim_servers._cli import main
 from qim_store import (
     CursorRebased,
     Fenced,

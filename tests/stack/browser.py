@@ -11,9 +11,9 @@ from itertools import count
 
 from playwright.sync_api import expect, sync_playwright
 
-from qim_servers.wire import frames
-from qim_servers.wire import qim_pb2 as pb
-from qim_servers.wire.errors import unpack_error
+from qim_servers._wire import frames
+from qim_servers._wire import qim_pb2 as pb
+from qim_servers._wire.errors import unpack_error
 from tests.stack.processes import token
 
 _NAMES = "chromium", "chromium-browser", "google-chrome"

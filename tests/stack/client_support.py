@@ -6,7 +6,7 @@ import socket
 from contextlib import asynccontextmanager, suppress
 
 from qim_servers import client
-from qim_servers.wire.frames import FRAME_HEADER_LEN
+from qim_servers._wire.frames import FRAME_HEADER_LEN
 from qim_store import Event, EventKind
 from tests.stack.processes import token
 

@@ -11,7 +11,7 @@ from http.client import HTTPConnection
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from qim_servers import tokens
+from qim_servers import _tokens as tokens
 
 SECRET = "a secret that only the tests know"
 

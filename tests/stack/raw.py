@@ -4,9 +4,9 @@ import asyncio
 from contextlib import asynccontextmanager
 from itertools import count
 
-from qim_servers.net.caller import Caller
-from qim_servers.net.dialing import Endpoint, dial
-from qim_servers.wire import qim_pb2 as pb
+from qim_servers._net.caller import Caller
+from qim_servers._net.dialing import Endpoint, dial
+from qim_servers._wire import qim_pb2 as pb
 from tests.stack.processes import token
 
 WAIT_S = 30

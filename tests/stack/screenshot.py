@@ -6,7 +6,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from qim_servers.wire import qim_pb2 as pb
+from qim_servers._wire import qim_pb2 as pb
 from tests.stack.browser import Peer, Tab, chromium
 from tests.stack.processes import Serve
 

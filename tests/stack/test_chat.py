@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from qim_servers.wire import qim_pb2 as pb
+from qim_servers._wire import qim_pb2 as pb
 from qim_store import (
     Conflict,
     CursorInvalid,

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 
 from qim_servers import client
-from qim_servers.wire import qim_pb2 as pb
+from qim_servers._wire import qim_pb2 as pb
 from qim_store import CursorRebased, Unavailable, Unread, direct
 from tests.stack.client_support import (
     UNLIMITED,

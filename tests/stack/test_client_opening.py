@@ -11,8 +11,8 @@ import pytest
 from blake3 import blake3
 
 from qim_servers import client
+from qim_servers._wire import qim_pb2 as pb
 from qim_servers.client import _cache, _queries, _schema
-from qim_servers.wire import qim_pb2 as pb
 from qim_store import (
     ConfigError,
     CorruptEntry,
@@ -68,7 +68,7 @@ def test_importing_it_loads_nothing_of_the_server():
     code = "import sys, qim_servers.client; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "qim_servers.client" in loaded
-    assert not {"jwt", "uvloop", "typer", "rich", "qim_servers.gateway"} & loaded
+    assert not {"jwt", "uvloop", "typer", "rich", "qim_servers._gateway"} & loaded
 
 
 @pytest.mark.parametrize(

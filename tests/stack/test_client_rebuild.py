@@ -8,10 +8,10 @@ from datetime import timedelta
 import pytest
 
 from qim_servers import client
-from qim_servers.net.caller import Caller
-from qim_servers.net.dialing import Endpoint, dial
-from qim_servers.wire import payloads
-from qim_servers.wire import qim_pb2 as pb
+from qim_servers._net.caller import Caller
+from qim_servers._net.dialing import Endpoint, dial
+from qim_servers._wire import payloads
+from qim_servers._wire import qim_pb2 as pb
 from qim_store import Conflict, NotFound, OutcomeUnknown, PermissionDenied, Unread, direct
 from tests.long import LONG
 from tests.stack.client_support import (

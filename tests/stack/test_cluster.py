@@ -10,8 +10,8 @@ from contextlib import ExitStack
 import pytest
 
 import qim_store
-from qim_servers.wire import internal_pb2 as internal
-from qim_servers.wire import qim_pb2 as pb
+from qim_servers._wire import internal_pb2 as internal
+from qim_servers._wire import qim_pb2 as pb
 from qim_store import OutcomeUnknown, PermissionDenied, Unavailable
 from tests.redis_lua.servers import free_port
 from tests.services.shared import redis_url

@@ -7,10 +7,10 @@ import signal
 
 import pytest
 
-from qim_servers.cli import main
-from qim_servers.cli.ctl.verdict import ranges
-from qim_servers.ops import console
-from qim_servers.wire import qim_pb2 as pb
+from qim_servers._cli import main
+from qim_servers._cli.ctl.verdict import ranges
+from qim_servers._ops import console
+from qim_servers._wire import qim_pb2 as pb
 from qim_store import PermissionDenied
 from tests.services.shared import redis_url
 from tests.stack.processes import Serve

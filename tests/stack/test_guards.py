@@ -10,9 +10,9 @@ import pytest
 from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
-from qim_servers.wire import frames
-from qim_servers.wire import qim_pb2 as pb
-from qim_servers.wire.errors import (
+from qim_servers._wire import frames
+from qim_servers._wire import qim_pb2 as pb
+from qim_servers._wire.errors import (
     DeviceLimitExceeded,
     ProtocolViolation,
     RateLimited,

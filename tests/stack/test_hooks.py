@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack, ExitStack
 import pytest
 
 import qim_store
-from qim_servers.wire import qim_pb2 as pb
+from qim_servers._wire import qim_pb2 as pb
 from qim_store import InvalidArgument, PermissionDenied, Unavailable
 from tests.services.shared import redis_url
 from tests.stack.hook_receiver import ALLOW, SECRET, Receiver, metric, until

@@ -5,10 +5,10 @@ from contextlib import suppress
 
 import pytest
 
-from qim_servers.hooks.lines import Lines
-from qim_servers.tasks import Tasks
-from qim_servers.wire import qim_pb2 as pb
-from qim_servers.writer.calls import DONE, Call
+from qim_servers._hooks.lines import Lines
+from qim_servers._tasks import Tasks
+from qim_servers._wire import qim_pb2 as pb
+from qim_servers._writer.calls import DONE, Call
 from qim_store import Overloaded, PermissionDenied
 
 

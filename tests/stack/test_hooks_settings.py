@@ -2,9 +2,9 @@
 
 import pytest
 
-from qim_servers.cluster.presence import Directory, Login
-from qim_servers.hooks import config, signing
-from qim_servers.settings import HookSettings
+from qim_servers._cluster.presence import Directory, Login
+from qim_servers._hooks import config, signing
+from qim_servers._settings import HookSettings
 from qim_store import ConfigError
 from qim_store._model import users
 

@@ -12,13 +12,13 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from qim_servers.cli import main
-from qim_servers.cluster import issuing
-from qim_servers.cluster.credentials import Credentials
-from qim_servers.cluster.listing import Listing, attend
-from qim_servers.net.caller import Caller
-from qim_servers.settings import Role
-from qim_servers.wire import internal_pb2 as internal
+from qim_servers._cli import main
+from qim_servers._cluster import issuing
+from qim_servers._cluster.credentials import Credentials
+from qim_servers._cluster.listing import Listing, attend
+from qim_servers._net.caller import Caller
+from qim_servers._settings import Role
+from qim_servers._wire import internal_pb2 as internal
 from qim_store import ConfigError, OutcomeUnknown, PermissionDenied, Unavailable
 from qim_store._messenger.host import Host
 from tests.services.shared import redis_url

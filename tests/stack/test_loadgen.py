@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from qim_servers.cli import main
-from qim_servers.net.caller import Caller
-from qim_servers.net.dialing import Endpoint, dial
-from qim_servers.wire import qim_pb2 as pb
+from qim_servers._cli import main
+from qim_servers._net.caller import Caller
+from qim_servers._net.dialing import Endpoint, dial
+from qim_servers._wire import qim_pb2 as pb
 from tests.stack.processes import SECRET, Serve, token
 
 FAULTS = "lost", "duplicated", "reordered", "corrupted", "unexpected"

@@ -7,13 +7,13 @@ from itertools import pairwise
 
 import pytest
 
-from qim_servers.cli.loadgen import report
-from qim_servers.cli.loadgen.latencies import Latencies
-from qim_servers.cli.loadgen.ledger import Faults, Ledger
-from qim_servers.cli.loadgen.pacing import pace
-from qim_servers.cli.loadgen.plan import Load, Plan
-from qim_servers.cli.loadgen.run import Run
-from qim_servers.cli.loadgen.target import Target
+from qim_servers._cli.loadgen import report
+from qim_servers._cli.loadgen.latencies import Latencies
+from qim_servers._cli.loadgen.ledger import Faults, Ledger
+from qim_servers._cli.loadgen.pacing import pace
+from qim_servers._cli.loadgen.plan import Load, Plan
+from qim_servers._cli.loadgen.run import Run
+from qim_servers._cli.loadgen.target import Target
 
 CLEAN = Faults(0, 0, 0, 0, 0)
 

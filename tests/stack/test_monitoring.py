@@ -11,10 +11,10 @@ from contextlib import ExitStack
 import pytest
 
 import qim_store
-from qim_servers.cli.serve.logs import formatter
-from qim_servers.net.ports import bind
-from qim_servers.settings import METRICS_PORTS
-from qim_servers.wire import qim_pb2 as pb
+from qim_servers._cli.serve.logs import formatter
+from qim_servers._net.ports import bind
+from qim_servers._settings import METRICS_PORTS
+from qim_servers._wire import qim_pb2 as pb
 from qim_store import ConfigError, CorruptEntry, PermissionDenied, QimError
 from qim_store._model import users
 from qim_store._model.records import GroupDispatch, encode

@@ -13,9 +13,9 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 import qim_store
-from qim_servers import tokens
-from qim_servers.cli import main
-from qim_servers.wire import qim_pb2 as pb
+from qim_servers import _tokens as tokens
+from qim_servers._cli import main
+from qim_servers._wire import qim_pb2 as pb
 from qim_store import ConfigError, PermissionDenied, Unavailable
 from tests.stack.processes import SECRET, Serve, token
 from tests.stack.raw import connected, logged_in, texts

@@ -10,7 +10,7 @@ from itertools import count
 import pytest
 from playwright.sync_api import expect
 
-from qim_servers.wire import qim_pb2 as pb
+from qim_servers._wire import qim_pb2 as pb
 from qim_store import direct
 from tests.stack.browser import Peer, Relay, Tab, chromium
 from tests.stack.processes import SECRET, Serve, token

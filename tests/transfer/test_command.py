@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from qim_servers.cli import main
+from qim_servers._cli import main
 from qim_store._transfer.lines import BadLine
 from qim_store._transfer.staging import staged
 

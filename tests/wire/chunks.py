@@ -5,7 +5,7 @@ import zlib
 
 import lz4.block
 
-from qim_servers.wire.errors import ProtocolViolation
+from qim_servers._wire.errors import ProtocolViolation
 from qim_store import PayloadTooLarge
 
 CHUNK = 64 << 10

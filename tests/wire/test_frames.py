@@ -6,9 +6,9 @@ import lz4.block
 import pytest
 
 from fuzz import wire
-from qim_servers.wire import frames
-from qim_servers.wire import qim_pb2 as pb
-from qim_servers.wire.errors import ProtocolViolation
+from qim_servers._wire import frames
+from qim_servers._wire import qim_pb2 as pb
+from qim_servers._wire.errors import ProtocolViolation
 from qim_store import PayloadTooLarge
 from tests.wire.chunks import BROKEN, chunk
 

@@ -1,7 +1,7 @@
 import pytest
 
-from qim_servers.wire import qim_pb2 as pb
-from qim_servers.writer.rooms import Rooms
+from qim_servers._wire import qim_pb2 as pb
+from qim_servers._writer.rooms import Rooms
 from qim_store import PayloadTooLarge
 
 

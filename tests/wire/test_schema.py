@@ -7,8 +7,8 @@ import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
 
 import qim_store
-from qim_servers.wire import errors, internal_pb2
-from qim_servers.wire import qim_pb2 as pb
+from qim_servers._wire import errors, internal_pb2
+from qim_servers._wire import qim_pb2 as pb
 
 ROOT = Path(__file__).parents[2]
 SPECIFIED_OPCODES = """

@@ -1,0 +1,78 @@
+"""The command that checks a store's mailboxes against its messages."""
+
+import asyncio
+import json
+from contextlib import AsyncExitStack
+from typing import Annotated
+
+import typer
+
+from qim_servers._cli import terminal
+from qim_servers._cli.failures import EXIT_CHECK_FAILED
+from qim_store import CorruptEntry
+from qim_store._audit.report import Defect, DefectKind, Report
+from qim_store._audit.rules import GRACE_MS
+from qim_store._messenger.backends import open_to_inspect
+from qim_store._messenger.options import Settings, settings
+
+_GRACE_MAX_S = 365 * 86_400
+
+
+def _seconds(value: float) -> float:
+    if not 0 <= value <= _GRACE_MAX_S:
+        raise typer.BadParameter(f"it must be from 0 to {_GRACE_MAX_S:,}")
+    return value
+
+
+def audit(
+    store: Annotated[str, typer.Argument(metavar="URL", envvar="QIM_STORE", help="The store.")],
+    log: Annotated[str | None, typer.Option(envvar="QIM_LOG", help="Its separate log.")] = None,
+    messages: Annotated[
+        str | None, typer.Option(envvar="QIM_MESSAGES", help="Its separate message store.")
+    ] = None,
+    archive: Annotated[str | None, typer.Option(envvar="QIM_ARCHIVE", help="Its archive.")] = None,
+    grace_secs: Annotated[
+        float, typer.Option(callback=_seconds, help="Work that has waited longer is stuck.")
+    ] = GRACE_MS / 1000,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Check that every message reached its members, and that nothing is orphaned or stuck."""
+    checked = settings(store, {"log": log, "messages": messages, "archive": archive})
+    report = asyncio.run(_audit(checked, round(grace_secs * 1000)))
+    if as_json:
+        print(json.dumps(report.to_dict()))
+    else:
+        _show(report)
+    if not report.ok:
+        raise typer.Exit(EXIT_CHECK_FAILED)
+
+
+async def _audit(checked: Settings, grace_ms: int) -> Report:
+    from qim_store._audit import run  # only now: some Pythons have no sqlite3
+
+    async with AsyncExitStack() as cleanup:
+        try:
+            stores = await open_to_inspect(checked, cleanup)
+        except CorruptEntry as error:
+            report = Report()
+            report.add(Defect(DefectKind.DAMAGE, f"the store can't be opened: {error}"))
+            return report
+        return await run.audit(stores, checked.backend.now_ms, grace_ms=grace_ms)
+
+
+def _show(report: Report) -> None:
+    print(
+        f"Read {report.messages:,} messages in {report.conversations:,} conversations, and "
+        f"{report.entries:,} entries in {report.mailboxes:,} mailboxes."
+    )
+    if report.pending:
+        print(f"Events still on their way: {report.pending:,}.")
+    if report.trimmed:
+        print(f"Entries trimmed: {report.trimmed:,} ({report.presumed_trimmed:,} presumed so).")
+    for kind, count in report.defects.items():
+        print(f"\n{kind}: {count:,}")
+        for example in (defect.to_dict() for defect in report.examples if defect.kind is kind):
+            detail, _ = example.pop("detail"), example.pop("kind")
+            where = [f"{name}={value}" for name, value in example.items() if value is not None]
+            print(" ", *where, terminal.printable(detail))
+    print("No defects." if report.ok else f"\nDefects: {report.defects.total():,}.")

@@ -1,0 +1,65 @@
+"""The servers under load, and logging in to them."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from qim_servers import _tokens as tokens
+from qim_servers._net.caller import Caller
+from qim_servers._net.dialing import Endpoint, dial
+from qim_servers._wire import payloads
+from qim_servers._wire import qim_pb2 as pb
+from qim_store import Unavailable
+
+DEVICE = "loadgen"
+_TOKEN_TTL_S = 2 * 86_400  # longer than any run
+_LOGIN_TIMEOUT_S = 15
+_AT_ONCE = 64  # well inside a listen backlog
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Target:
+    endpoints: Sequence[Endpoint]
+    tenant: int
+    secret: str | None = field(repr=False)
+    pid: int | None = None  # of a server that was spawned
+
+    def endpoint(self, turn: int) -> Endpoint:
+        return self.endpoints[turn % len(self.endpoints)]
+
+    def token(self, user: int) -> str:
+        return tokens.mint(self.secret, user, tenant=self.tenant, ttl_s=_TOKEN_TTL_S)
+
+    async def log_in(self, user: int, caller: Caller) -> pb.AuthOk:
+        """Connects `caller`, and leaves it closed if the login fails."""
+        endpoint = self.endpoint(user)
+        await dial(endpoint, caller)
+        try:
+            auth = pb.Auth(token=self.token(user), device=DEVICE)
+            async with asyncio.timeout(_LOGIN_TIMEOUT_S):
+                reply = await caller.request(pb.AUTH, auth.SerializeToString())
+            return payloads.parse(pb.AuthOk, reply)
+        except BaseException as error:
+            caller.abort()
+            if isinstance(error, TimeoutError):
+                raise Unavailable(f"{endpoint} did not answer a login") from None
+            raise
+
+
+async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[object]]) -> None:
+    """A few at a time. The first error stops the rest, and is raised as it is."""
+    shared = iter(items)
+
+    async def take_turns() -> None:
+        for item in shared:
+            await work(item)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(_AT_ONCE):
+                group.create_task(take_turns())
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None

@@ -1,0 +1,81 @@
+"""The command that moves a stopped store to another backend, or another shard count."""
+
+import asyncio
+import json
+import sys
+from time import monotonic
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from msgspec.structs import asdict
+
+from qim_servers._cli.failures import EXIT_CHECK_FAILED
+from qim_store._messenger.options import settings
+
+if TYPE_CHECKING:
+    from qim_store._migration.job import Report
+
+_PROGRESS_EVERY_S = 2.0
+
+
+def _part(side: str, what: str) -> Any:
+    return typer.Option(metavar="URL", help=f"The {side}'s {what}.")
+
+
+def migrate(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="A store that is stopped.")],
+    target: Annotated[str, typer.Argument(metavar="DST", help="Where there is no store yet.")],
+    *,
+    shards: Annotated[
+        int | None, typer.Option(help="For DST. By default, its own, or SRC's.")
+    ] = None,
+    src_log: Annotated[str | None, _part("source", "separate log")] = None,
+    src_messages: Annotated[str | None, _part("source", "separate message store")] = None,
+    src_archive: Annotated[str | None, _part("source", "archive")] = None,
+    dst_log: Annotated[str | None, _part("destination", "separate log")] = None,
+    dst_messages: Annotated[str | None, _part("destination", "separate message store")] = None,
+    dst_archive: Annotated[str | None, _part("destination", "archive")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Copy a stopped store to another backend, and verify it. Run it again to resume."""
+    from qim_store._migration import run  # only now: some Pythons have no sqlite3
+
+    old = settings(source, {"log": src_log, "messages": src_messages, "archive": src_archive})
+    new = settings(
+        target, {"log": dst_log, "messages": dst_messages, "archive": dst_archive, "shards": shards}
+    )
+    report = asyncio.run(run.migrate(old, new, _ProgressLines()))
+    if as_json:
+        print(json.dumps({"ok": not report.differences, **asdict(report)}))
+    else:
+        _show(report)
+    if report.differences:
+        raise typer.Exit(EXIT_CHECK_FAILED)
+
+
+class _ProgressLines:
+    """Lines rather than bars, since a long migration is often read from a log file."""
+
+    def __init__(self) -> None:
+        self._quiet_until = 0.0
+
+    def __call__(self, phase: str, done: int, total: int) -> None:
+        if done == total or monotonic() >= self._quiet_until:
+            self._quiet_until = monotonic() + _PROGRESS_EVERY_S
+            print(f"{phase}: {done:,} of {total:,}", file=sys.stderr)
+
+
+def _show(report: "Report") -> None:
+    if report.already_finished:
+        print("This migration has finished already. The destination is ready.")
+        return
+    print(
+        f"Compared {report.messages:,} messages in {report.conversations:,} conversations, and "
+        f"{report.entries:,} mailbox entries of {report.users:,} users."
+    )
+    for example in report.examples:
+        print("  differs:", example)
+    if report.differences:
+        print(f"Differences: {report.differences:,}. Delete the destination and start again.")
+    else:
+        print("The destination is ready. Open it instead of the source from now on.")

@@ -1,0 +1,147 @@
+"""The commands that write a store as JSON Lines, and read such a file into one."""
+
+import asyncio
+import gzip
+import io
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Annotated, cast
+
+import typer
+from msgspec.structs import replace
+
+from qim_servers._cli import terminal
+from qim_servers._cli.failures import EXIT_CHECK_FAILED, CommandError
+from qim_store._messenger.backends import open_stores, open_to_inspect
+from qim_store._messenger.options import Settings, settings
+from qim_store._model.constants import ID_LIMIT, MAILBOX_MAX_ENTRIES_LIMIT
+from qim_store._transfer.decoding import numbered_lines
+from qim_store._transfer.report import COUNTS, Report
+
+if TYPE_CHECKING:  # the commands load these, since some Pythons have no sqlite3
+    from qim_store._transfer.exporting import Scope
+    from qim_store._transfer.staging import Staged
+
+_Store = Annotated[str, typer.Argument(metavar="URL", envvar="QIM_STORE", help="The store.")]
+_File = Annotated[str, typer.Argument(metavar="FILE", help="It may be gzipped, or - for a pipe.")]
+_Log = Annotated[str | None, typer.Option(envvar="QIM_LOG", help="Its separate log.")]
+_Messages = Annotated[
+    str | None, typer.Option(envvar="QIM_MESSAGES", help="Its separate message store.")
+]
+_Archive = Annotated[str | None, typer.Option(envvar="QIM_ARCHIVE", help="Its archive.")]
+_Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def export(
+    store: _Store,
+    file: _File = "-",
+    log: _Log = None,
+    messages: _Messages = None,
+    archive: _Archive = None,
+    tenant: Annotated[
+        int | None, typer.Option(min=0, max=ID_LIMIT - 1, help="Only this tenant.")
+    ] = None,
+    conversation: Annotated[str | None, typer.Option(help="Only this conversation.")] = None,
+    user: Annotated[str | None, typer.Option(help="Only what this user sent or can see.")] = None,
+    as_json: _Json = False,
+) -> None:
+    """Write a store's conversations as JSON Lines."""
+    from qim_store._transfer.exporting import Scope
+
+    checked = settings(store, {"log": log, "messages": messages, "archive": archive})
+    with _output(file) as write:
+        counts = asyncio.run(_export(checked, Scope(tenant, conversation, user), write))
+    summary = "Exported {messages:,} messages in {conversations:,} conversations.".format(**counts)
+    print(json.dumps(counts) if as_json else summary, file=sys.stderr if file == "-" else None)
+
+
+def import_(
+    store: _Store,
+    file: _File,
+    log: _Log = None,
+    messages: _Messages = None,
+    archive: _Archive = None,
+    tenant: Annotated[
+        int | None, typer.Option(min=0, max=ID_LIMIT - 1, help="Put it all in this tenant.")
+    ] = None,
+    keep_unread: Annotated[
+        bool, typer.Option("--keep-unread", help="Count what follows the file's read positions.")
+    ] = False,
+    as_json: _Json = False,
+) -> None:
+    """Add the history in a JSON Lines file to a store, and tell nobody. It can be run again."""
+    from qim_store._transfer.staging import staged
+
+    checked = settings(store, {"log": log, "messages": messages, "archive": archive})
+    with ExitStack() as stack:
+        source = sys.stdin.buffer if file == "-" else stack.enter_context(Path(file).open("rb"))
+        numbered = numbered_lines(cast(io.BufferedReader, source))
+        good = stack.enter_context(staged(numbered, checked.backend.now_ms(), tenant=tenant))
+        report = asyncio.run(_import(checked, good, keep_unread))
+    if as_json:
+        print(json.dumps(report.to_dict()))
+    else:
+        for name in COUNTS:
+            if report.counts[name] or name == "messages":
+                print(f"{name.replace('_', ' ').capitalize()}: {report.counts[name]:,}")
+        for line, why in sorted(report.examples):
+            print(f"  line {line}: {why}")
+    if report.counts["left_out"]:
+        raise typer.Exit(EXIT_CHECK_FAILED)
+
+
+async def _export(
+    checked: Settings, scope: "Scope", write: Callable[[bytes], object]
+) -> dict[str, int]:
+    from qim_store._transfer import exporting
+
+    async with AsyncExitStack() as cleanup:
+        stores = await open_to_inspect(checked, cleanup)
+        with terminal.bar("Conversations") as progress:
+            return await exporting.export(stores, scope, checked.backend.now_ms, write, progress)
+
+
+async def _import(checked: Settings, good: "Staged", keep_unread: bool) -> Report:
+    from qim_store._transfer.importing import import_staged
+
+    # The application's limits on mailboxes are not known here, so none may be applied.
+    widest = replace(
+        checked.backend, mailbox_retention_ms=None, mailbox_max_entries=MAILBOX_MAX_ENTRIES_LIMIT
+    )
+    async with AsyncExitStack() as cleanup:
+        stores = await open_stores(replace(checked, backend=widest), cleanup)
+        with terminal.bar("Records") as progress:
+            return await import_staged(
+                stores, good, widest.now_ms, keep_unread=keep_unread, progress=progress
+            )
+
+
+@contextmanager
+def _output(file: str) -> Iterator[Callable[[bytes], object]]:
+    """A file gets its name only once it is whole, and only its owner may read it."""
+    if file == "-":
+        yield sys.stdout.buffer.write
+        sys.stdout.buffer.flush()
+        return
+    path = Path(file).resolve()
+    if path.exists() and not path.is_file():
+        raise CommandError(f"{file} is not a regular file; name one, or - for stdout")
+    handle, partial = tempfile.mkstemp(".partial", f"{path.name}.", path.parent)
+    try:
+        raw: IO[bytes]
+        with os.fdopen(handle, "wb") as raw:
+            if file.endswith(".gz"):
+                with gzip.GzipFile("", "wb", 6, raw) as packed:
+                    yield packed.write
+            else:
+                yield raw.write
+            raw.flush()
+            os.fsync(raw.fileno())
+        Path(partial).replace(path)
+    finally:
+        Path(partial).unlink(missing_ok=True)

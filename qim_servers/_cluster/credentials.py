@@ -1,0 +1,112 @@
+"""A directory of certificates: this end's own, and the roles of every other."""
+
+import asyncio
+import hashlib
+import re
+import ssl
+import tomllib
+from collections.abc import Collection
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives.hashes import SHA256
+
+from qim_servers._cluster import access
+from qim_store import ConfigError
+from qim_store._model.urls import Address
+
+AUTHORITY, ROLES = "ca.pem", "roles.toml"
+EVERY_ROLE = "stack"  # the name of the certificate for a process with several
+
+
+class Credentials:
+    """Reads files, so make it before serving. `name` has NAME.pem and NAME.key."""
+
+    def __init__(self, directory: Path, name: str, needed: Collection[str]) -> None:
+        self._rights = _read_roles(directory / ROLES)
+        chain, key = directory / f"{name}.pem", directory / f"{name}.key"
+        try:
+            leaf = x509.load_pem_x509_certificate(chain.read_bytes())
+            authorities = x509.load_pem_x509_certificates((directory / AUTHORITY).read_bytes())
+            self.listening, self.dialing = (
+                _context(side, directory / AUTHORITY, chain, key)
+                for side in (ssl.PROTOCOL_TLS_SERVER, ssl.PROTOCOL_TLS_CLIENT)
+            )
+        except (OSError, ValueError) as error:
+            raise ConfigError(
+                f"{directory} must hold {AUTHORITY}, and {chain.name} with its unencrypted "
+                f"{key.name}, all PEM ({getattr(error, 'strerror', None) or error}); "
+                "`qim certs` makes a set"
+            ) from None
+        self.listening.num_tickets = 0  # so that every connection shows its certificate afresh
+        self._chain = chain
+        last_authority = max(own.not_valid_after_utc for own in authorities)
+        self.expires_at = min(leaf.not_valid_after_utc, last_authority)
+        if not leaf.not_valid_before_utc <= datetime.now(UTC) <= self.expires_at:
+            raise ConfigError(
+                f"{chain} or {AUTHORITY} has expired, or is not valid yet; issue a new one"
+            )
+        fingerprint = leaf.fingerprint(SHA256()).hex()
+        if lacking := sorted(set(map(str, needed)) - self._rights.get(fingerprint, frozenset())):
+            raise ConfigError(
+                f"{directory / ROLES} does not list {chain.name} for {', '.join(lacking)}; "
+                f"add its fingerprint, {fingerprint}, or choose another with --identity"
+            )
+
+    def try_out(self) -> None:
+        """Shake hands with itself: a process that nobody can link to would still take leases."""
+        there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
+        client = self.dialing.wrap_bio(back, there)
+        server = self.listening.wrap_bio(there, back, server_side=True)
+        try:
+            for end in client, server, client, server:
+                with suppress(ssl.SSLWantReadError):
+                    end.do_handshake()
+        except ssl.SSLError as error:
+            raise ConfigError(
+                f"{self._chain} must be signed by {AUTHORITY}, for both client and server use: "
+                f"{getattr(error, 'verify_message', error)}"
+            ) from None
+
+    def rights(self, certificate: bytes) -> frozenset[str]:
+        return self._rights.get(hashlib.sha256(certificate).hexdigest(), frozenset())
+
+
+def rights_of(transport: asyncio.BaseTransport, credentials: Credentials | None) -> frozenset[str]:
+    """Of the other end. None at all for a stranger."""
+    if credentials is None:
+        peer = transport.get_extra_info("peername")
+        return access.plain_text_rights(Address(*peer[:2])) if peer else frozenset()
+    return credentials.rights(transport.get_extra_info("ssl_object").getpeercert(binary_form=True))
+
+
+def _context(side: ssl._SSLMethod, authority: Path, chain: Path, key: Path) -> ssl.SSLContext:
+    context = ssl.SSLContext(side)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = False  # a peer is known by its fingerprint, wherever it runs
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.load_verify_locations(authority)
+    context.load_cert_chain(chain, key, password="")  # never a prompt
+    return context
+
+
+def _read_roles(path: Path) -> dict[str, frozenset[str]]:
+    """By fingerprint, which may be written as openssl prints it."""
+    try:
+        listed = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}; `qim certs` makes a set") from None
+    except ValueError as error:
+        raise ConfigError(f"{path} is not TOML in UTF-8: {error}") from None
+    rights: dict[str, frozenset[str]] = {}
+    for role, fingerprints in listed.items():
+        if role not in access.RIGHTS:
+            raise ConfigError(f"{path} has {role!r}; the roles are {', '.join(access.RIGHTS)}")
+        for written in fingerprints if isinstance(fingerprints, list) else [fingerprints]:
+            plain = written.replace(":", "").strip().lower() if isinstance(written, str) else ""
+            if not re.fullmatch("[0-9a-f]{64}", plain):
+                raise ConfigError(f"{path}: {role} takes SHA-256 fingerprints, of 64 hex digits")
+            rights[plain] = rights.get(plain, frozenset()) | {role}
+    return rights

@@ -1,0 +1,112 @@
+"""A process's place in the stack: its port, its listing, and what it knows of the others."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from importlib.metadata import version
+from time import monotonic
+
+from qim_servers._cluster.credentials import EVERY_ROLE, Credentials
+from qim_servers._cluster.inlet import Inlets
+from qim_servers._cluster.listing import Listing, attend
+from qim_servers._cluster.peers import Peers
+from qim_servers._net.ports import WILDCARDS, bind, is_host_name
+from qim_servers._settings import DEFAULT_RPC_PORT, LINKED_ROLES, LinkSettings, Role
+from qim_servers._tasks import Tasks
+from qim_store import ConfigError, QimError
+from qim_store._messenger.host import Host
+from qim_store._model.urls import Address
+
+_LISTED_FOR_S = 5.0
+_ATTEND_EVERY_S = 0.5
+_MEET_GATEWAYS_S = 2.0
+_REMEMBER_S = 120.0
+
+
+class Member:
+    """Making one checks the settings, before anything is opened."""
+
+    def __init__(self, settings: LinkSettings, roles: frozenset[Role]) -> None:
+        self._settings = settings
+        self._roles = tuple(str(role) for role in Role if role in roles)
+        self.credentials: Credentials | None = None
+        self.own: Listing | None = None
+        self.others: dict[bytes, Listing] = {}
+        self._seen: dict[Address, tuple[bytes, Listing, float]] = {}
+        if settings.advertise is not None and not is_host_name(settings.advertise):
+            raise ConfigError("--rpc-advertise takes a name or an address, with no port")
+        if settings.certs is not None:
+            usual = self._roles[0] if len(roles) == 1 else EVERY_ROLE
+            self.credentials = Credentials(settings.certs, settings.identity or usual, roles)
+            self.credentials.try_out()
+        elif settings.identity is not None:
+            raise ConfigError("--identity needs --certs")
+        elif not all(
+            Address(name, 0).is_loopback()
+            for name in (settings.host, settings.advertise or settings.host)
+        ):
+            raise ConfigError(
+                "links in plain text stay on loopback; to leave it give --certs, "
+                "which `qim certs` can make"
+            )
+
+    def is_wanted(self, host: Host) -> bool:
+        """Whether anyone could dial it: a gateway, or an administrator."""
+        is_linked = host.is_shared and not LINKED_ROLES.isdisjoint(self._roles)
+        return is_linked or self.credentials is not None
+
+    def lapsed(self) -> dict[bytes, Listing]:
+        """Lately listed, and now not: each has ended, stalled, or lost sight of the store."""
+        own = None if self.own is None else self.own.address
+        seen = (seen for address, seen in self._seen.items() if address != own)
+        return {name: listing for name, listing, _ in seen if name not in self.others}
+
+    @asynccontextmanager
+    async def joined(
+        self, host: Host, inlets: Inlets, peers: Peers | None, drain_s: float
+    ) -> AsyncIterator[None]:
+        settings, chores = self._settings, Tasks()
+        usual = 0 if self.credentials is None else DEFAULT_RPC_PORT  # where `qim ctl` looks
+        listener = await bind("rpc", settings.host, settings.port, usual)
+        machine = socket.gethostname()
+        name = settings.advertise or (machine if settings.host in WILDCARDS else settings.host)
+        port = listener.getsockname()[1]
+        own = self.own = Listing(
+            name, port, self._roles, machine, os.getpid(), version("qim-store")
+        )
+
+        async def look() -> None:
+            self.others = await attend(host, own, _LISTED_FOR_S)
+            now_s = monotonic()
+            self._seen = {
+                k: seen for k, seen in self._seen.items() if now_s - seen[2] < _REMEMBER_S
+            }
+            self._seen |= {
+                other.address: (name, other, now_s) for name, other in self.others.items()
+            }
+            if peers is not None:
+                peers.update(self.others)
+
+        async def keep_looking() -> None:
+            while True:
+                await asyncio.sleep(_ATTEND_EVERY_S)
+                with suppress(QimError):  # links outlast an outage of the store
+                    await look()
+
+        try:
+            await inlets.listen(listener)
+            await look()
+            gateways = {name for name, other in self.others.items() if Role.GATEWAY in other.roles}
+            chores.spawn(keep_looking())
+            if peers is not None:
+                await peers.tried()
+            if not LINKED_ROLES.isdisjoint(self._roles):
+                await inlets.met(gateways, _MEET_GATEWAYS_S)  # they tell who is logged in already
+            yield
+        finally:
+            await chores.finish(0)
+            await inlets.drain(drain_s)
+            with suppress(QimError):  # the listing runs out by itself
+                await attend(host, own, 0)

@@ -1,0 +1,190 @@
+"""A gateway's links to the other processes, which it finds in the store's registry."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from time import monotonic
+
+from qim_servers._cluster import access, refusals, rpc
+from qim_servers._cluster.credentials import Credentials, rights_of
+from qim_servers._cluster.listing import Listing
+from qim_servers._cluster.presence import Gateway, Login, Online
+from qim_servers._net.caller import Caller
+from qim_servers._net.dialing import Endpoint, dial
+from qim_servers._settings import LINKED_ROLES, Role
+from qim_servers._tasks import Tasks
+from qim_servers._wire import internal_pb2 as internal
+from qim_servers._wire import payloads
+from qim_servers._writer.calls import Call, Reply
+from qim_store import QimError, Unavailable
+from qim_store._messenger.host import Host
+from qim_store._model.urls import Address
+
+logger = logging.getLogger("qim_servers")
+
+_PATIENCE_S = 3.0  # for an answer that takes no work
+_PROBE_EVERY_S = 1.0
+_RECONNECT_AFTER_S = 0.5
+
+
+class Link:
+    def __init__(self, listing: Listing, gateway: Gateway) -> None:
+        self.caller = Caller(self._notice, rpc.LINK_FRAME_MAX_BYTES)
+        self.listing = listing
+        self.rights: frozenset[str] = frozenset()
+        self._gateway = gateway
+        self._clock_ahead_s = 0.0  # its clock, of our monotonic one. It errs low.
+
+    async def execute(self, calls: Sequence[Call], not_after_s: float) -> list[Reply]:
+        """Raises Unavailable if none was made, and OutcomeUnknown if some may have been.
+
+        The deadline is monotonic. By then it has passed by the writer's own clock too.
+        """
+        not_after_ms = int(1000 * (not_after_s + self._clock_ahead_s))
+        reply = self.caller.request(internal.CALLS, rpc.pack_calls(calls, not_after_ms))
+        return rpc.unpack_replies(await reply)
+
+    async def confirm(self, replies: Iterable[asyncio.Future[bytes]]) -> bool:
+        """Whether they all came in time. If not, the link is cut, and made again later."""
+        timer = asyncio.get_running_loop().call_later(_PATIENCE_S, self.caller.abort)
+        try:
+            answers = await asyncio.gather(*replies, return_exceptions=True)
+        finally:
+            timer.cancel()
+        return not any(isinstance(answer, BaseException) for answer in answers)
+
+    async def ask(self, opcode: int, payload: bytes = b"") -> bool:
+        """Whether it answered in time. The answer has its clock."""
+        if answered := await self.confirm([reply := self.caller.request(opcode, payload)]):
+            now_ms = payloads.parse(internal.Welcome, reply.result()).now_ms
+            self._clock_ahead_s = now_ms / 1000 - monotonic()
+        return answered
+
+    def tell(self, logins: Iterable[Login]) -> list[asyncio.Future[bytes]]:
+        return [self.caller.request(internal.PRESENCE, lot) for lot in rpc.pack_presence(logins)]
+
+    def _notice(self, opcode: int, payload: bytes) -> None:
+        if (role := access.missing_right(self.rights, opcode)) is not None:
+            raise refusals.wrong_role(role, self.listing.host)
+        if opcode == internal.PUSH_BATCH:
+            self._gateway.push(rpc.unpack_entries(payload))
+        elif opcode == internal.STIR:
+            self._gateway.stir(payloads.parse(internal.Stir, payload).shard)
+        elif opcode == internal.SIGNAL:
+            signal = payloads.parse(internal.Signal, payload)
+            self._gateway.signal(signal.tenant, rpc.unpack_users(signal.users), signal.payload)
+        elif opcode == internal.ROOM_NEWS:
+            news = payloads.parse(internal.RoomNews, payload)
+            self._gateway.room_news(news.tenant, news.room, news.payload)
+
+
+class Peers:
+    """`on_gap` is called when pushes may have been missed."""
+
+    def __init__(
+        self,
+        host: Host,
+        credentials: Credentials | None,
+        gateway: Gateway,
+        online: Online,
+        on_gap: Callable[[], None],
+    ) -> None:
+        self._credentials = credentials
+        self._host = host
+        self._gateway = gateway
+        self._online = online
+        self._on_gap = on_gap
+        self._tasks = Tasks()
+        self._listed: dict[bytes, Listing] = {}
+        self._tried: dict[bytes, asyncio.Event] = {}
+        self.links: dict[bytes, Link] = {}
+
+    def update(self, listed: dict[bytes, Listing]) -> None:
+        """A link that works is kept even if its listing lapses, as in an outage of the store."""
+        self._listed = {n: own for n, own in listed.items() if LINKED_ROLES.intersection(own.roles)}
+        for identity in self._listed.keys() - self._tried.keys():
+            self._tried[identity] = asyncio.Event()
+            self._tasks.spawn(self._keep_linked(identity))
+
+    async def tried(self) -> None:
+        """Until each listed process has been linked, or has failed to be."""
+        for event in list(self._tried.values()):
+            await event.wait()
+
+    def publish(self, login: Login) -> Awaitable[object]:
+        """Sent at once, so that its logout can't pass it. Done when every linked process knows."""
+        return asyncio.gather(*[link.confirm(link.tell([login])) for link in self._open_links()])
+
+    def withdraw(self, login: Login) -> None:
+        (payload,) = rpc.pack_presence([login])
+        for link in self._open_links():
+            link.caller.send(internal.PRESENCE, 0, payload)
+
+    def writers(self) -> Collection[bytes]:
+        links = self.links.items()
+        return [n for n, link in links if Role.WRITER in link.listing.roles and link.caller.is_open]
+
+    def missing(self) -> list[Address]:
+        """Listed and tried, but not linked."""
+        return [
+            self._listed[name].address
+            for name, tried in self._tried.items()
+            if tried.is_set() and name in self._listed and name not in self.links
+        ]
+
+    async def close(self) -> None:
+        await self._tasks.finish(0)
+
+    def _open_links(self) -> list[Link]:
+        return [link for link in self.links.values() if link.caller.is_open]
+
+    async def _keep_linked(self, identity: bytes) -> None:
+        complaint = ""
+        try:
+            while (listing := self._listed.get(identity)) is not None:
+                link = Link(listing, self._gateway)
+                try:
+                    await self._run(identity, link)
+                except QimError as error:
+                    if complaint != (complaint := str(link.caller.cause or error)):
+                        logger.warning("no link to %s: %s", listing.address, complaint)
+                finally:
+                    self.links.pop(identity, None)
+                    if link.caller.is_open:
+                        link.caller.abort()
+                self._tried[identity].set()
+                await asyncio.sleep(_RECONNECT_AFTER_S)
+        finally:
+            self._tried.pop(identity).set()
+
+    async def _run(self, identity: bytes, link: Link) -> None:
+        own, caller, listing = self._host.identity, link.caller, link.listing
+        await self._dial(link)
+        hello = internal.Hello(identity=own, proof=self._host.proof(own, identity))
+        if not await link.ask(internal.HELLO, hello.SerializeToString()):
+            raise Unavailable(
+                "it did not answer; every process needs --certs from one set, or none"
+            )
+        # No await between these two, so that each later change follows the snapshot.
+        self.links[identity], told = link, link.tell(self._online)
+        if await link.confirm(told) and Role.MAILBOX in listing.roles:
+            self._on_gap()
+        self._tried[identity].set()
+        while caller.is_open and await link.ask(internal.PROBE):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(caller.ended.wait(), _PROBE_EVERY_S)
+        logger.info("the link to %s has ended", listing.address)
+
+    async def _dial(self, link: Link) -> None:
+        """Anyone who can write to the store can list an address, so it must prove its roles."""
+        listing, credentials = link.listing, self._credentials
+        if credentials is None and not listing.address.is_loopback():
+            raise refusals.stranger(listing.host, is_tls=False)
+        scheme, tls = ("qim", None) if credentials is None else ("qims", credentials.dialing)
+        await dial(Endpoint(scheme, listing.host, listing.port), link.caller, tls, _PATIENCE_S)
+        link.rights = rights_of(link.caller.transport, credentials)
+        if not link.rights:
+            raise refusals.stranger(listing.host, is_tls=credentials is not None)
+        for role in sorted(LINKED_ROLES.intersection(listing.roles) - link.rights):
+            raise refusals.wrong_role(role, listing.host)

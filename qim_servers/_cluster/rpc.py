@@ -1,0 +1,95 @@
+"""The limits of a link between two processes, and its payloads."""
+
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from qim_servers._cluster.presence import Login
+from qim_servers._wire import internal_pb2 as rpc
+from qim_servers._wire import payloads
+from qim_servers._wire.errors import ProtocolViolation
+from qim_servers._writer.calls import WRITES, Call, Reply
+from qim_store._messenger.host import Entry
+from qim_store._model.constants import MIB
+from qim_store._model.users import USER_BYTES
+
+LINK_FRAME_MAX_BYTES = 64 * MIB
+LINK_BACKLOG_MAX_BYTES = 512 * MIB
+_LOT_BYTES = MIB
+_ITEM_OVERHEAD_BYTES = 64
+
+T = TypeVar("T")
+
+
+def lots(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """In order, cut so that each fits in a frame."""
+    lot: list[T] = []
+    size = 0
+    for item in items:
+        lot.append(item)
+        if (size := size + size_of(item) + _ITEM_OVERHEAD_BYTES) >= _LOT_BYTES:
+            yield lot
+            lot, size = [], 0
+    if lot:
+        yield lot
+
+
+def pack_presence(logins: Iterable[Login]) -> Iterator[bytes]:
+    for lot in lots(logins, lambda login: len(login.device)):
+        changes = [rpc.Presence.Change(**login._asdict()) for login in lot]
+        yield rpc.Presence(changes=changes).SerializeToString()
+
+
+def unpack_presence(payload: bytes) -> list[Login]:
+    changes = payloads.parse(rpc.Presence, payload).changes
+    return [Login(c.tenant, c.user, c.device, c.session_epoch) for c in changes]
+
+
+def pack_calls(calls: Iterable[Call], not_after_ms: int) -> bytes:
+    packed = rpc.Calls(not_after_ms=not_after_ms)
+    for call in calls:
+        payload = call.request.SerializeToString()
+        packed.calls.add(tenant=call.tenant, user=call.user, opcode=call.opcode, payload=payload)
+    return packed.SerializeToString()
+
+
+def unpack_calls(payload: bytes) -> list[Call]:
+    calls, lot = [], payloads.parse(rpc.Calls, payload)
+    for call in lot.calls:
+        if call.opcode not in WRITES:
+            raise ProtocolViolation(f"opcode {call.opcode:#06x} is not a writer's")
+        request = payloads.parse(WRITES[call.opcode], own := call.payload)
+        calls.append(Call(call.tenant, call.user, call.opcode, request, len(own), lot.not_after_ms))
+    return calls
+
+
+def pack_replies(replies: Iterable[Reply]) -> bytes:
+    packed = rpc.Replies()
+    for opcode, payload in replies:
+        packed.replies.add(opcode=opcode, payload=payload)
+    return packed.SerializeToString()
+
+
+def unpack_replies(payload: bytes) -> list[Reply]:
+    return [(reply.opcode, reply.payload) for reply in payloads.parse(rpc.Replies, payload).replies]
+
+
+def pack_entries(entries: Iterable[Entry]) -> Iterator[bytes]:
+    for lot in lots(entries, lambda entry: USER_BYTES * len(entry[1]) + len(entry[2])):
+        packed = rpc.PushBatch()
+        for tenant, users, payload in lot:
+            packed.entries.add(tenant=tenant, users=pack_users(users), payload=payload)
+        yield packed.SerializeToString()
+
+
+def unpack_entries(payload: bytes) -> list[Entry]:
+    entries = payloads.parse(rpc.PushBatch, payload).entries
+    return [(entry.tenant, unpack_users(entry.users), entry.payload) for entry in entries]
+
+
+def pack_users(users: Sequence[int]) -> bytes:
+    return array("Q", users).tobytes()
+
+
+def unpack_users(packed: bytes) -> Sequence[int]:
+    return array("Q", packed)

@@ -1,0 +1,136 @@
+"""One client's socket: its state, and the bounds on what it can cost."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from time import monotonic
+from typing import Protocol
+
+from qim_servers._cluster.presence import Login
+from qim_servers._gateway.limits import Allowance
+from qim_servers._net.channel import Channel
+from qim_servers._net.websocket import WebSocket
+from qim_servers._settings import GatewaySettings
+from qim_servers._wire import frames
+from qim_servers._wire import qim_pb2 as pb
+from qim_servers._wire.errors import ProtocolViolation
+from qim_store._model.constants import KIB, MIB
+
+UNAUTHENTICATED_MAX_BYTES = 32 * KIB
+BACKLOG_MAX_BYTES = 16 * MIB
+_SILENT_INTERVALS_MAX = 2.5
+_INTAKE_BYTES = 8 * MIB  # between two sweeps; then the socket is not read until the next
+_FRAME_COST_BYTES = KIB
+_UNSENT_MAX_BYTES = MIB  # below the backlog, where only a WebSocket's pongs can pile up
+_HTTP_FIRST_BYTES = b"CDGHOPT"  # of its methods. A frame starts with Q.
+
+Errand = Callable[[], Awaitable[None]]
+
+
+class Owner(Protocol):
+    settings: GatewaySettings
+    slow_consumers: int
+
+    def opened(self, connection: "Connection") -> None: ...
+
+    def closed(self, connection: "Connection") -> None: ...
+
+    def failed(self, error: bytes) -> None:
+        """A request is being answered with this."""
+
+    def upgrade(self, connection: "Connection") -> WebSocket: ...
+
+    def handle(
+        self, connection: "Connection", opcode: int, request_id: int, payload: bytes
+    ) -> None:
+        """A QimError from here ends the connection."""
+
+
+class Connection(Channel):
+    __slots__ = (
+        "_heard_s",
+        "_intake",
+        "_opened_s",
+        "_owner",
+        "allowance",
+        "errands",
+        "expires_at",
+        "is_ready",
+        "login",
+        "rooms",
+        "unanswered",
+    )
+    allowance: Allowance
+    expires_at: float
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__(UNAUTHENTICATED_MAX_BYTES)
+        self._owner = owner
+        self._opened_s = self._heard_s = monotonic()
+        self._intake = 0
+        self.login: Login | None = None
+        self.is_ready = False  # AUTH_OK has been sent
+        self.unanswered = 0
+        self.errands: deque[Errand] | None = None  # None while none is running
+        self.rooms: set[str] | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._owner.opened(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._owner.closed(self)
+
+    def data_received(self, data: bytes) -> None:
+        if not self.is_ready:
+            if not self._intake and data[0] in _HTTP_FIRST_BYTES:
+                self.websocket = self._owner.upgrade(self)
+            self._intake += len(data)
+            if self._intake > UNAUTHENTICATED_MAX_BYTES:
+                self.close(ProtocolViolation("send AUTH, and wait for AUTH_OK before the rest"))
+        super().data_received(data)
+        if (
+            self.websocket is not None
+            and self.transport.get_write_buffer_size() > _UNSENT_MAX_BYTES
+        ):
+            self.abort()
+        if self.is_ready and self.is_open:
+            self._heard_s = monotonic()
+            messages = 0 if self.websocket is None else self.websocket.messages
+            self._charge(len(data) + _FRAME_COST_BYTES * messages)
+
+    def frame_received(self, opcode: int, request_id: int, payload: bytes) -> None:
+        if self.is_ready:
+            self._charge(_FRAME_COST_BYTES + len(payload))
+        self._owner.handle(self, opcode, request_id, payload)
+
+    def backlog_grew(self, backlog: frames.Backlog) -> None:
+        most = self._owner.settings.backlog_max_chunks
+        if backlog.chunks > most or backlog.bytes > BACKLOG_MAX_BYTES:
+            self._owner.slow_consumers += 1
+            self.abort()
+
+    def answer(self, request_id: int, opcode: int, payload: bytes) -> None:
+        """For a request that was counted in `unanswered`."""
+        self.unanswered -= 1
+        if opcode == pb.ERROR:
+            self._owner.failed(payload)
+        self.send(opcode, request_id, payload)
+
+    def sweep(self, now_s: float) -> None:
+        settings = self._owner.settings
+        if not self.is_ready:
+            if now_s - self._opened_s > settings.unauthenticated_timeout_s:
+                self.abort()
+        elif now_s - self._heard_s > _SILENT_INTERVALS_MAX * settings.ping_interval_s:
+            self.abort()
+        else:
+            if self._intake > _INTAKE_BYTES:  # apart, so that no request can fail the sweep
+                asyncio.get_running_loop().call_soon(self.resume_reading)
+            self._intake = 0
+
+    def _charge(self, size: int) -> None:
+        self._intake += size
+        if self._intake > _INTAKE_BYTES:
+            self.pause_reading()

@@ -1,0 +1,94 @@
+"""The devices on this gateway, and the rule that a device has one connection."""
+
+import time
+from collections.abc import Collection
+
+from qim_servers import _tokens as tokens
+from qim_servers._cluster.presence import Directory, Login, Online
+from qim_servers._gateway.connection import Connection
+from qim_servers._gateway.limits import Allowance
+from qim_servers._settings import GatewaySettings
+from qim_servers._wire import qim_pb2 as pb
+from qim_servers._wire.errors import DeviceLimitExceeded
+from qim_store import PermissionDenied
+from qim_store._model import checks
+
+_NOBODY: dict[str, Connection] = {}
+
+
+class Logins:
+    def __init__(self, settings: GatewaySettings, directory: Directory, online: Online) -> None:
+        self._settings = settings
+        self._directory = directory
+        self._online = online
+        self._devices: dict[tuple[int, int], dict[str, Connection]] = {}
+        self._allowances: dict[tuple[int, int], Allowance] = {}
+
+    def connections(self, tenant: int, user: int) -> Collection[Connection]:
+        """Closing one doesn't change this until the loop's next turn."""
+        return self._devices.get((tenant, user), _NOBODY).values()
+
+    def admit(self, connection: Connection, request: pb.Auth) -> Login:
+        settings = self._settings
+        claims = tokens.verify(settings.jwt_secret, request.token)
+        device = checks.label("device", request.device or claims.device or "default").decode()
+        if claims.device not in (None, device):
+            raise PermissionDenied("the token was issued for another device")
+        key = claims.tenant, claims.user
+        present = self._directory.devices(*key)
+        if device not in present and len(present) >= settings.max_devices:
+            raise DeviceLimitExceeded(
+                f"a user may have {settings.max_devices} devices connected; disconnect one"
+            )
+        # Above the login that it replaces, whatever that gateway's clock said.
+        epoch = max(time.time_ns() // 1_000, present.get(device, 0) + 1)
+        login = Login(*key, device, epoch)
+        devices = self._devices.setdefault(key, {})
+        if device in devices:
+            _kick(devices[device], pb.Kicked.REPLACED, epoch)
+        devices[device] = connection
+        self._online.change(login)
+        if key not in self._allowances:
+            self._allowances[key] = Allowance(settings.message_rate, settings.message_burst)
+        connection.login, connection.expires_at = login, claims.expires_at
+        connection.allowance = self._allowances[key]
+        return login
+
+    def release(self, connection: Connection) -> Login | None:
+        """The logout to publish, unless a newer connection has taken the device."""
+        if (login := connection.login) is None:
+            return None
+        devices = self._devices.get(key := (login.tenant, login.user), _NOBODY)
+        if devices.get(login.device) is not connection:
+            return None
+        del devices[login.device]
+        if not devices:
+            del self._devices[key]
+        self._online.change(logout := login._replace(session_epoch=0))
+        return logout
+
+    def seen_elsewhere(self, login: Login, *, wins_ties: bool) -> None:
+        """Both gateways make this comparison, so one of two racing logins stays."""
+        ours = self._devices.get((login.tenant, login.user), _NOBODY).get(login.device)
+        if ours and ours.login and login.session_epoch + wins_ties > ours.login.session_epoch:
+            _kick(ours, pb.Kicked.REPLACED, login.session_epoch)
+
+    def kick(
+        self, tenant: int, user: int, device: str | None, reason: pb.Kicked.Reason
+    ) -> list[str]:
+        devices = self._devices.get((tenant, user), _NOBODY)
+        names = [name for name, own in devices.items() if device in (None, name) and own.is_open]
+        for name in names:
+            _kick(devices[name], reason)
+        return names
+
+    def forget_idle(self, now_s: float) -> None:
+        for key in self._allowances.keys() - self._devices.keys():
+            if self._allowances[key].is_unused(now_s):
+                del self._allowances[key]
+
+
+def _kick(connection: Connection, reason: pb.Kicked.Reason, session_epoch: int = 0) -> None:
+    kicked = pb.Kicked(reason=reason, session_epoch=session_epoch)
+    connection.send(pb.KICKED, 0, kicked.SerializeToString())
+    connection.close()

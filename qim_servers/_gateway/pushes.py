@@ -1,0 +1,139 @@
+"""Tells connected devices that they have news. Nothing here touches a cursor.
+
+Whatever can't be pushed whole becomes an empty push, which only says "pull". So a full queue or
+a failed read costs latency, and never a message.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterable, Sequence
+from itertools import islice, repeat
+
+from qim_servers._cluster.presence import Online
+from qim_servers._gateway.logins import Logins
+from qim_servers._tasks import expected
+from qim_servers._wire import frames, payloads
+from qim_servers._wire import qim_pb2 as pb
+from qim_store import Event, EventKind
+from qim_store._messenger.host import Entry, Host, Preview
+from qim_store._model import routing
+from qim_store._model import users as packing
+from qim_store._model.constants import INLINE_BODY_BUDGET_BYTES
+
+_QUEUE_MAX_USERS = 200_000  # counted once for each entry
+_BATCH_ENTRIES = 1_024
+_BATCH_USERS = 20_000
+_WRITES_IN_A_TURN = 1_024
+_NUDGES_IN_A_STEP = 250  # each brings a pull, so they are spread out
+_NUDGE_STEP_S = 0.05
+_PULL = frames.encode(pb.PUSH_EVENTS, 0, b"")
+
+
+class Pusher:
+    def __init__(self, host: Host, logins: Logins, online: Online) -> None:
+        self._host = host
+        self._logins = logins
+        self._online = online
+        self._queue: deque[Entry] = deque()
+        self._queued_users = 0
+        self._nudges: dict[tuple[int, int], None] = {}  # oldest first
+        self._stirred: set[int] = set()
+        self._has_entries, self._has_nudges = asyncio.Event(), asyncio.Event()
+
+    def push(self, entries: Sequence[Entry]) -> None:
+        if self._queued_users > _QUEUE_MAX_USERS:
+            self._nudge(entries)
+        else:
+            self._queue += entries
+            self._queued_users += sum(len(users) for _, users, _ in entries)
+            self._has_entries.set()
+
+    def stir(self, shards: Iterable[int]) -> None:
+        self._stirred.update(shards)
+        self._has_nudges.set()
+
+    def tell(self, tenant: int, users: Iterable[int], encoded: frames.Encoded) -> None:
+        for user in users:
+            for connection in self._logins.connections(tenant, user):
+                if connection.is_ready:  # one that isn't yet will begin with a pull
+                    connection.write(encoded)
+
+    async def keep_pushing(self) -> None:
+        while True:
+            await self._has_entries.wait()
+            entries = self._take()
+            try:
+                await self._write(await self._host.previews(entries))
+            except Exception as error:
+                expected(error)
+                self._nudge(entries)
+            if self._queue:
+                await asyncio.sleep(0)
+            else:
+                self._has_entries.clear()
+
+    async def keep_nudging(self) -> None:
+        while True:
+            await self._has_nudges.wait()
+            if self._stirred:
+                self._nudge(self._users_in(self._stirred))
+                self._stirred = set()
+            for tenant, user in list(islice(self._nudges, _NUDGES_IN_A_STEP)):
+                del self._nudges[tenant, user]
+                self.tell(tenant, (user,), _PULL)
+            if not self._nudges:
+                self._has_nudges.clear()
+            await asyncio.sleep(_NUDGE_STEP_S)
+
+    def _take(self) -> list[Entry]:
+        entries: list[Entry] = []
+        users = 0
+        while self._queue and len(entries) < _BATCH_ENTRIES and users < _BATCH_USERS:
+            entries.append(entry := self._queue.popleft())
+            users += len(entry[1])
+        self._queued_users -= users
+        return entries
+
+    async def _write(self, previews: Iterable[Preview]) -> None:
+        news: dict[tuple[int, int], bytes] = {}
+        for tenant, users, event in previews:
+            if event is not None and event.kind is EventKind.READ:
+                self.tell(tenant, users, _read_sync(event))
+                continue
+            packed = b"" if event is None else _push_of(event)
+            for user in users:
+                # Two PushEvents, joined, are one with the events of both.
+                earlier = news.get((tenant, user), b"")
+                fits = len(earlier) + len(packed) <= INLINE_BODY_BUDGET_BYTES
+                news[tenant, user] = earlier + packed if fits else earlier
+        last, encoded = b"", _PULL
+        for count, ((tenant, user), packed) in enumerate(news.items(), 1):
+            if packed != last:  # a group's members mostly get the same
+                last, encoded = packed, frames.encode(pb.PUSH_EVENTS, 0, packed)
+            self.tell(tenant, (user,), encoded)
+            if not count % _WRITES_IN_A_TURN:
+                await asyncio.sleep(0)
+
+    def _nudge(self, entries: Iterable[Entry]) -> None:
+        for tenant, users, _ in entries:
+            self._nudges.update(zip(zip(repeat(tenant), users), repeat(None)))
+        self._has_nudges.set()
+
+    def _users_in(self, shards: set[int]) -> list[Entry]:
+        return [
+            (tenant, packing.unpack(users), b"")
+            for tenant, everyone in self._online.packed()
+            for shard, users in routing.split_by_shard(tenant, everyone, self._host.shards)
+            if shard in shards
+        ]
+
+
+def _push_of(event: Event) -> bytes:
+    push = pb.PushEvents()
+    payloads.pack_event(push.events.add(), event)
+    return push.SerializeToString()
+
+
+def _read_sync(event: Event) -> frames.Encoded:
+    read = pb.ReadSync(conversation_id=event.conversation_id, read_seq=event.read_seq)
+    return frames.encode(pb.READ_SYNC, 0, read.SerializeToString())

@@ -1,0 +1,155 @@
+"""What is done with each request of a client that has logged in.
+
+Messages and changes to groups go to a writer, by way of moderation if there is any, and are refused
+over the user's rate. The rest are errands: a connection's run one at a time, and over the rate they
+wait.
+"""
+
+import asyncio
+from collections import deque
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from qim_servers._cluster.presence import Login
+from qim_servers._gateway.audiences import Audiences
+from qim_servers._gateway.connection import Connection, Errand
+from qim_servers._gateway.reads import READS, Reader
+from qim_servers._gateway.writes import Answer, Writes
+from qim_servers._hooks.lines import Lines
+from qim_servers._hooks.moderator import Moderator
+from qim_servers._tasks import Tasks, expected
+from qim_servers._wire import payloads
+from qim_servers._wire import qim_pb2 as pb
+from qim_servers._wire.errors import ProtocolViolation
+from qim_servers._writer.calls import DONE, WRITES, Call, refusal
+from qim_store import InvalidArgument, Overloaded, QimError, Unavailable
+from qim_store._model import checks
+from qim_store._model.constants import BODY_MAX_BYTES, GROUP_MAX_MEMBERS, KIB, MENTIONS_MAX
+
+UNANSWERED_MAX = 1_024
+_SMALL_MAX_BYTES = 8 * KIB
+_READS_AT_ONCE = 256  # each may hold a few frames' worth of bodies
+
+_KINDS = {**WRITES, **READS, pb.ROOM_LEAVE: pb.RoomLeave}
+_ERRANDS = {*READS, pb.MARK_READ, pb.ROOM_JOIN, pb.ROOM_LEAVE}
+_WITH_BODY_BYTES = BODY_MAX_BYTES + 256 * KIB
+_WITH_MEMBERS_BYTES = 22 * GROUP_MAX_MEMBERS
+# The size of a request that may be large, and its list of users with the most that it may have.
+_LARGE: dict[int, tuple[int, str, int]] = {
+    pb.SEND_MESSAGE: (_WITH_BODY_BYTES, "mentions", MENTIONS_MAX),
+    pb.EDIT_MESSAGE: (_WITH_BODY_BYTES, "", 0),
+    pb.CREATE_GROUP: (_WITH_MEMBERS_BYTES, "members", GROUP_MAX_MEMBERS),
+    pb.ADD_MEMBERS: (_WITH_MEMBERS_BYTES, "users", GROUP_MAX_MEMBERS),
+    pb.REMOVE_MEMBERS: (_WITH_MEMBERS_BYTES, "users", GROUP_MAX_MEMBERS),
+}
+
+
+class Requests:
+    def __init__(
+        self,
+        reader: Reader,
+        writes: Writes,
+        audiences: Audiences,
+        work: Tasks,
+        moderator: Moderator | None,
+    ) -> None:
+        self._reader = reader
+        self._writes = writes
+        self._lines = None if moderator is None else Lines(moderator, writes.submit, work)
+        self._audiences = audiences
+        self._work = work
+        self._reading = asyncio.Semaphore(_READS_AT_ONCE)
+        self.are_refused = False
+
+    def take(
+        self, connection: Connection, login: Login, opcode: int, request_id: int, payload: bytes
+    ) -> None:
+        answer = partial(connection.answer, request_id)
+        connection.unanswered += 1
+        try:
+            if opcode not in _KINDS:
+                raise InvalidArgument(f"opcode {opcode:#06x} is not a request of this server's")
+            if self.are_refused:
+                raise Unavailable("the server is shutting down; connect again")
+            if connection.unanswered > UNANSWERED_MAX:
+                raise Overloaded(f"{UNANSWERED_MAX:,} requests are unanswered; wait for some")
+            if opcode not in _ERRANDS:
+                connection.allowance.spend_message(monotonic())
+            request = _parse(opcode, payload)
+            call = Call(login.tenant, login.user, opcode, request, len(payload))
+            if opcode in _ERRANDS:
+                self._queue(connection, partial(self._run, connection, login, call, answer))
+                return
+            if opcode == pb.ROOM_SEND:
+                self._audiences.check_joined(connection, request.room)
+            if self._lines is None:
+                self._writes.submit(call, answer)
+            else:
+                self._lines.submit(connection, call, answer)
+        except ProtocolViolation:
+            raise
+        except QimError as error:
+            answer(*refusal(error))
+
+    def _queue(self, connection: Connection, errand: Errand) -> None:
+        if connection.errands is None:
+            connection.errands = deque()
+            self._work.spawn(self._run_errands(connection, connection.errands))
+        connection.errands.append(errand)
+
+    async def _run_errands(self, connection: Connection, errands: deque[Errand]) -> None:
+        while errands and connection.is_open:
+            await connection.drained()  # a client that asks for pages must first read the last
+            if wait_s := connection.allowance.light.take(monotonic()):
+                await asyncio.sleep(wait_s)
+            elif connection.is_open:
+                await errands.popleft()()
+                if errands:
+                    await asyncio.sleep(0)  # a cached read never waits
+        connection.errands = None
+
+    async def _run(self, connection: Connection, login: Login, call: Call, answer: Answer) -> None:
+        try:
+            if call.opcode in READS:
+                async with self._reading:
+                    answer(*await self._reader.read(login, call.opcode, call.request))
+            elif call.opcode == pb.ROOM_JOIN:
+                await self._join(connection, call, answer)
+            elif call.opcode == pb.ROOM_LEAVE:
+                self._audiences.leave(connection, call.tenant, call.request.room)
+                answer(*DONE)
+            elif self._lines is None:
+                self._writes.submit(call, answer)
+            else:
+                self._lines.submit(connection, call, answer)
+        except Exception as error:
+            answer(*refusal(expected(error)))
+
+    async def _join(self, connection: Connection, call: Call, answer: Answer) -> None:
+        place = connection, call.tenant, call.request.room
+        is_new, has_joined = self._audiences.begin_join(*place), False
+        try:
+            replies: asyncio.Queue[tuple[int, bytes]] = asyncio.Queue(1)
+            self._writes.submit(call, lambda *reply: replies.put_nowait(reply))
+            opcode, payload = await replies.get()
+            has_joined = opcode != pb.ERROR
+            answer(opcode, payload)
+        finally:
+            if is_new and not has_joined:
+                self._audiences.leave(*place)
+            self._audiences.end_join(*place)
+
+
+def _parse(opcode: int, payload: bytes) -> Any:
+    """A list of empty names parses to twenty times its size, so none is left waiting."""
+    kind = _KINDS[opcode]
+    if len(payload) <= _SMALL_MAX_BYTES:
+        return payloads.parse(kind, payload)
+    most_bytes, field, most_users = _LARGE.get(opcode, (_SMALL_MAX_BYTES, "", 0))
+    if len(payload) > most_bytes:
+        raise checks.too_large(kind.__name__, len(payload), most_bytes, "bytes", "Send less.")
+    request: Any = payloads.parse(kind, payload)
+    if field and (count := len(getattr(request, field))) > most_users:
+        raise checks.too_large(field, count, most_users, "users", "List fewer.")
+    return request

@@ -1,0 +1,146 @@
+"""Keeps each connection's writes in order while their verdicts are awaited.
+
+Every verdict is asked for on arrival, and calls leave from the front. Connections never wait for
+each other here, and a call joins a writer's batch only once it has been let through.
+
+Nothing leaves once its connection has closed: its user may have written since from another, and a
+late edit or change of members would undo that.
+"""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from qim_servers._hooks.moderator import MODERATED, Moderator
+from qim_servers._tasks import Tasks, expected
+from qim_servers._wire import qim_pb2 as pb
+from qim_servers._writer.calls import Call, refusal
+from qim_store import Overloaded, QimError
+from qim_store._model.constants import KIB, MIB
+
+_HELD_MAX_BYTES = 128 * MIB
+_USER_HELD_MAX_BYTES = 8 * MIB
+_CALL_OVERHEAD_BYTES = 4 * KIB
+# A writer keeps a batch's order only within each of these kinds.
+_GO_TOGETHER = {pb.SEND_MESSAGE, pb.ROOM_SEND, pb.MARK_READ}
+
+Answer = Callable[[int, bytes], None]
+
+
+class Origin(Protocol):
+    is_open: bool
+
+
+class _Held(NamedTuple):
+    call: Call
+    answer: Answer
+    verdict: asyncio.Future[QimError | None] | None
+
+
+class _Line:
+    """It lasts until its calls are answered, so that a retry can wait for its first try."""
+
+    def __init__(self, connection: Origin) -> None:
+        self.connection = connection
+        self.waiting: deque[_Held] = deque()  # with the one that is being served
+        self.last_opcode = 0
+        self.unanswered = 0  # of those that have left
+        self.all_answered = asyncio.Event()
+        self.all_answered.set()
+
+
+class Lines:
+    """`forward` takes a call to a writer."""
+
+    def __init__(
+        self, moderator: Moderator, forward: Callable[[Call, Answer], None], work: Tasks
+    ) -> None:
+        self._moderator = moderator
+        self._forward = forward
+        self._work = work
+        self._lines: dict[Origin, _Line] = {}
+        self._held_bytes = 0
+        self._user_held_bytes: Counter[tuple[int, int]] = Counter()
+
+    def submit(self, connection: Origin, call: Call, answer: Answer) -> None:
+        line = self._lines.get(connection)
+        if line is None and call.opcode not in MODERATED:
+            self._forward(call, answer)
+            return
+        if self._user_held_bytes[call.tenant, call.user] > _USER_HELD_MAX_BYTES:
+            raise Overloaded("too many of this user's writes are waiting for moderation; try again")
+        if self._held_bytes > _HELD_MAX_BYTES:
+            raise Overloaded("too many writes are waiting for moderation; try again")
+        verdict = self._ask(call) if call.opcode in MODERATED else None
+        if line is None:
+            line = self._lines[connection] = _Line(connection)
+        if not line.waiting:
+            self._work.spawn(self._serve(line))
+        line.waiting.append(_Held(call, answer, verdict))
+        self._count(call, 1)
+
+    def _ask(self, call: Call) -> asyncio.Future[QimError | None]:
+        """Cancelling the verdict gives up its turn, or its post."""
+        verdict: asyncio.Future[QimError | None] = asyncio.get_running_loop().create_future()
+        judging = self._work.spawn(self._judge(call, verdict))
+        verdict.add_done_callback(lambda _: judging.cancel())
+        return verdict
+
+    async def _judge(self, call: Call, verdict: asyncio.Future[QimError | None]) -> None:
+        try:
+            objection = await self._moderator.objection(call)
+        except Exception as error:  # never the policy, or a crafted message could get past
+            objection = expected(error)
+        if not verdict.cancelled():
+            verdict.set_result(objection)
+
+    async def _serve(self, line: _Line) -> None:
+        while line.waiting:
+            held = line.waiting[0]
+            if line.connection.is_open:
+                try:
+                    await self._pass_on(line, held)
+                except Exception as error:
+                    held.answer(*refusal(expected(error)))
+            elif held.verdict is not None:
+                held.verdict.cancel()
+            line.waiting.popleft()
+            self._count(held.call, -1)
+        self._forget_if_idle(line)
+
+    async def _pass_on(self, line: _Line, held: _Held) -> None:
+        call, answer, verdict = held
+        if verdict is not None and (objection := await verdict) is not None:
+            await line.all_answered.wait()  # one of those may be this one's first try
+            if (retry := await self._moderator.as_retry(call)) is None:
+                raise objection
+            call = retry
+        elif call.opcode != line.last_opcode or call.opcode not in _GO_TOGETHER:
+            await line.all_answered.wait()
+        if line.connection.is_open:
+            self._release(line, call, answer)
+
+    def _release(self, line: _Line, call: Call, answer: Answer) -> None:
+        def answered(opcode: int, payload: bytes) -> None:
+            line.unanswered -= 1
+            if not line.unanswered:
+                line.all_answered.set()
+                self._forget_if_idle(line)
+            answer(opcode, payload)
+
+        self._forward(call, answered)
+        line.last_opcode = call.opcode
+        line.unanswered += 1
+        line.all_answered.clear()
+
+    def _forget_if_idle(self, line: _Line) -> None:
+        if not line.waiting and not line.unanswered:
+            del self._lines[line.connection]
+
+    def _count(self, call: Call, sign: int) -> None:
+        user, change = (call.tenant, call.user), sign * (call.size + _CALL_OVERHEAD_BYTES)
+        self._held_bytes += change
+        self._user_held_bytes[user] += change
+        if not self._user_held_bytes[user]:
+            del self._user_held_bytes[user]

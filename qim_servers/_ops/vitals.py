@@ -1,0 +1,81 @@
+"""Whether a process is healthy and ready, and the figures behind that."""
+
+import asyncio
+import logging
+from datetime import datetime
+from time import monotonic
+
+from qim_servers._gateway.gateway import Gateway
+from qim_servers._tasks import expected
+from qim_store import CorruptEntry, QimError, Stats, Unavailable
+from qim_store._messenger.host import Host
+from qim_store._model.stats import CORRUPT_ENTRY
+
+logger = logging.getLogger("qim_servers")
+
+_STORE_PATIENCE_S = 3.0
+_FRESH_FOR_S = 0.5
+
+
+class Vitals:
+    """It answers from before the store opens. The node fills its parts in as they start."""
+
+    def __init__(self) -> None:
+        self.host: Host | None = None
+        self.gateway: Gateway | None = None
+        self.certificate_expires_at: datetime | None = None
+        self.phase = "starting"
+        self._looking: asyncio.Task[Stats | QimError] | None = None
+        self._fresh_until = 0.0
+        self._damage_met = 0
+        self._complaint = ""
+
+    def invariants(self) -> dict[str, int]:
+        """With no I/O, since an outage of the store breaks none."""
+        if self.host is None:
+            return {}
+        found = self.host.stats().invariants
+        found[CORRUPT_ENTRY] += self._damage_met
+        if self.gateway is not None:  # a reader's damage is an answer, which no stage sees
+            found[CORRUPT_ENTRY] += self.gateway.errors["CORRUPT_ENTRY"]
+        return found
+
+    def met(self, error: QimError) -> QimError:
+        """For an error that only an operator's own look has found."""
+        if isinstance(error, CorruptEntry):
+            self._damage_met += 1
+            if self._complaint != (complaint := str(error)):
+                self._complaint = complaint
+                logger.error("the store is damaged: %s", error)
+        return error
+
+    async def unreadiness(self) -> str | None:
+        """Why it should be given no traffic."""
+        if self.phase != "running":
+            return self.phase
+        stats = await self.stats()
+        # One damaged shard must not take every gateway from the users of the rest.
+        if isinstance(stats, QimError) and not isinstance(stats, CorruptEntry):
+            return f"the store does not answer ({stats.code})"
+        if self.gateway is not None and not self.gateway.has_writer():
+            return "no writer can be reached"
+        return None
+
+    async def stats(self) -> Stats | QimError:
+        """However many ask, the store gets one look at a time, and then a rest."""
+        if self._looking is None or (self._looking.done() and monotonic() >= self._fresh_until):
+            self._looking = asyncio.create_task(self._look())
+        return await asyncio.shield(self._looking)
+
+    async def _look(self) -> Stats | QimError:
+        if self.host is None:
+            return Unavailable("the store is not open yet")
+        try:
+            async with asyncio.timeout(_STORE_PATIENCE_S):
+                return await self.host.messenger.stats()
+        except TimeoutError:
+            return Unavailable(f"the store gave no figures within {_STORE_PATIENCE_S:.0f} s")
+        except Exception as error:
+            return self.met(expected(error))
+        finally:
+            self._fresh_until = monotonic() + _FRESH_FOR_S

@@ -1,0 +1,287 @@
+"""The library's arguments and results as protobuf payloads, and back."""
+
+import json
+import reprlib
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypeVar
+
+from google.protobuf.message import DecodeError
+from google.protobuf.message import Message as Payload
+
+from qim_servers._wire import qim_pb2 as pb
+from qim_servers._wire.errors import ProtocolViolation
+from qim_store import (
+    ConversationId,
+    ConversationItem,
+    ConversationKind,
+    Durability,
+    Event,
+    EventKind,
+    InboxState,
+    InvalidArgument,
+    Message,
+    MessageId,
+    MessageState,
+    Outgoing,
+    SendAck,
+    Unread,
+)
+from qim_store._model import checks
+from qim_store._model.constants import (
+    DAY_MS,
+    GROUP_MAX_MEMBERS,
+    ID_LIMIT,
+    MENTIONS_MAX,
+    METADATA_MAX_BYTES,
+    RETENTION_MAX_DAYS,
+)
+
+P = TypeVar("P", bound=Payload)
+_Bodied = pb.Message | pb.SendMessage | pb.EditMessage | pb.RoomSend | pb.RoomMessage
+
+_WIRE_STATES = {state: pb.Message.State.Value(state.name) for state in MessageState}
+_WIRE_KINDS = {kind: pb.Event.Kind.Value(kind.name) for kind in EventKind}
+_STATES = {number: state for state, number in _WIRE_STATES.items()}
+_KINDS = {number: kind for kind, number in _WIRE_KINDS.items()}
+_ID_MAX_DIGITS = len(str(ID_LIMIT))
+_JSON_SPELLING = 6  # times as long as the stored form, with every character escaped
+
+
+def parse(kind: type[P], payload: bytes) -> P:
+    try:
+        return kind.FromString(payload)
+    except (DecodeError, UnicodeDecodeError):
+        raise ProtocolViolation(f"a payload is not a valid {kind.__name__}") from None
+
+
+def unpack_id(text: object, what: str = "a user id") -> int:
+    """One spelling for each id, so that "07" can't pass for someone else than "7"."""
+    if type(text) is str and len(text) <= _ID_MAX_DIGITS and text.isascii() and text.isdigit():
+        number = int(text)
+        if number < ID_LIMIT and str(number) == text:
+            return number
+    raise InvalidArgument(f"{what} must be a decimal number below 2**63, not {reprlib.repr(text)}")
+
+
+def unpack_ids(name: str, texts: Sequence[str], most: int = GROUP_MAX_MEMBERS) -> tuple[int, ...]:
+    if len(texts) > most:
+        raise checks.too_large(name, len(texts), most, "users", "List fewer.")
+    return tuple(map(unpack_id, texts))
+
+
+def unpack_body(packed: _Bodied) -> str | bytes:
+    return packed.text or ("" if packed.HasField("text") else packed.binary)
+
+
+def pack_body(packed: _Bodied, body: str | bytes) -> None:
+    if isinstance(body, str):
+        packed.text = body
+    else:
+        packed.binary = body
+
+
+def unpack_send(sender: int, packed: pb.SendMessage) -> Outgoing:
+    if not (key := packed.client_message_id):
+        raise InvalidArgument("a send needs a client_message_id, or it could not be retried")
+    mentions, metadata, retention_ms = packed.mentions, packed.metadata, packed.retention_ms
+    return Outgoing(
+        sender,
+        packed.conversation_id,
+        unpack_body(packed),
+        client_message_id=key,
+        type=packed.type or "text",
+        mentions=unpack_ids("mentions", mentions, MENTIONS_MAX) if mentions else (),
+        reply_to=packed.reply_to or None,
+        metadata=_unpack_metadata(metadata) if metadata else None,
+        counts_as_unread=not packed.silent,
+        retention=_unpack_retention(retention_ms) if retention_ms else None,
+    )
+
+
+def pack_ack(ack: SendAck) -> pb.SendAck:
+    return pb.SendAck(
+        message_id=ack.message_id,
+        conversation_id=ack.conversation_id,
+        conversation_seq=ack.conversation_seq,
+        client_message_id=str(ack.client_message_id),
+        duplicate=ack.duplicate,
+        durability=ack.durability,
+    )
+
+
+def unpack_ack(packed: pb.SendAck) -> SendAck:
+    return SendAck(
+        MessageId(packed.message_id),
+        ConversationId(packed.conversation_id),
+        packed.conversation_seq,
+        packed.client_message_id,
+        packed.duplicate,
+        Durability(packed.durability),
+    )
+
+
+def pack_message(packed: pb.Message, message: Message) -> pb.Message:
+    """Fills `packed` in place, which saves copying it into its parent."""
+    packed.message_id = message.message_id
+    packed.conversation_id = message.conversation_id
+    packed.conversation_seq = message.conversation_seq
+    packed.type = message.type
+    packed.created_ms = pack_time(message.created_at)
+    if message.sender is not None:
+        packed.sender = str(message.sender)
+    if message.text is not None:
+        packed.text = message.text
+    elif message.body:
+        packed.binary = message.body
+    if message.state is not MessageState.NORMAL:
+        packed.state, packed.revision = _WIRE_STATES[message.state], message.revision  # type: ignore[assignment]
+    if message.mentions:
+        packed.mentions.extend(map(str, message.mentions))
+    if message.reply_to:
+        packed.reply_to = message.reply_to
+    if message.metadata is not None:
+        packed.metadata = json.dumps(message.metadata, ensure_ascii=False, separators=(",", ":"))
+    if message.edited_at:
+        packed.edited_ms = pack_time(message.edited_at)
+    if message.expires_at:
+        packed.expires_ms = pack_time(message.expires_at)
+    key = message.client_message_id
+    if key is not None and not isinstance(key, bytes):  # no client can have chosen bytes
+        packed.client_message_id = str(key)
+    if not message.counts_as_unread:
+        packed.silent = True
+    return packed
+
+
+def unpack_message(packed: pb.Message) -> Message:
+    body = unpack_body(packed)
+    return Message(
+        MessageId(packed.message_id),
+        ConversationId(packed.conversation_id),
+        packed.conversation_seq,
+        _optional_id(packed.sender),
+        body.encode() if isinstance(body, str) else body,
+        body if isinstance(body, str) else None,
+        packed.type,
+        _STATES.get(packed.state, MessageState.RECALLED),  # a newer way of being gone
+        packed.revision,
+        unpack_ids("mentions", packed.mentions),
+        packed.reply_to or None,
+        _unpack_metadata(packed.metadata) if packed.metadata else None,
+        unpack_time(packed.created_ms),
+        unpack_time(packed.edited_ms) if packed.edited_ms else None,
+        unpack_time(packed.expires_ms) if packed.expires_ms else None,
+        packed.client_message_id or None,
+        not packed.silent,
+    )
+
+
+def pack_event(packed: pb.Event, event: Event) -> None:
+    packed.id = event.id
+    packed.kind = _WIRE_KINDS[event.kind]  # type: ignore[assignment]
+    packed.conversation_id = event.conversation_id
+    if event.actor is not None:
+        packed.actor = str(event.actor)
+    if event.message is not None:
+        pack_message(packed.message, event.message)
+        if event.mentioned:
+            packed.mentioned = True
+    elif event.inbox is not None:
+        packed.inbox.CopyFrom(pb.Inbox(**event.inbox.to_dict()))
+    else:
+        packed.read_seq = event.read_seq or 0
+        packed.added.extend(map(str, event.added))
+        packed.removed.extend(map(str, event.removed))
+
+
+def unpack_events(packed: Sequence[pb.Event]) -> list[Event]:
+    """Without those of a kind that a newer server has added."""
+    return [
+        Event(
+            event.id,
+            _KINDS[event.kind],
+            ConversationId(event.conversation_id),
+            _optional_id(event.actor),
+            unpack_message(event.message) if event.HasField("message") else None,
+            event.mentioned,
+            event.read_seq if event.kind == pb.Event.READ else None,
+            unpack_ids("added", event.added),
+            unpack_ids("removed", event.removed),
+            _unpack_inbox(event.inbox) if event.kind == pb.Event.INBOX else None,
+        )
+        for event in packed
+        if event.kind in _KINDS
+    ]
+
+
+def pack_unread(unread: Unread) -> pb.Unread:
+    return pb.Unread(count=unread.count, exact=unread.exact, mentions=unread.mentions)
+
+
+def unpack_unread(packed: pb.Unread) -> Unread:
+    return Unread(packed.count, packed.exact, packed.mentions)
+
+
+def pack_session(packed: pb.Session, item: ConversationItem) -> None:
+    packed.conversation_id, packed.read_seq = item.conversation_id, item.read_seq
+    packed.unread.CopyFrom(pack_unread(item.unread))
+    packed.inbox.CopyFrom(pb.Inbox(**item.inbox.to_dict()))
+    if item.delivered_conversation_seq is not None:
+        packed.delivered_conversation_seq = item.delivered_conversation_seq
+    if item.kind is ConversationKind.GROUP:
+        packed.group_id = str(item.group_id)
+    else:
+        packed.peer = str(item.peer)
+    if item.last_message is not None:
+        pack_message(packed.last_message, item.last_message)
+
+
+def unpack_session(packed: pb.Session) -> ConversationItem:
+    return ConversationItem(
+        ConversationId(packed.conversation_id),
+        ConversationKind.GROUP if packed.group_id else ConversationKind.DIRECT,
+        _optional_id(packed.peer),
+        _optional_id(packed.group_id),
+        unpack_message(packed.last_message) if packed.HasField("last_message") else None,
+        unpack_unread(packed.unread),
+        packed.read_seq,
+        _unpack_inbox(packed.inbox),
+        packed.delivered_conversation_seq
+        if packed.HasField("delivered_conversation_seq")
+        else None,
+    )
+
+
+def _unpack_inbox(packed: pb.Inbox) -> InboxState:
+    return InboxState(packed.pinned, packed.muted, packed.hidden, packed.marked_unread)
+
+
+def pack_time(moment: datetime) -> int:
+    return round(moment.timestamp() * 1000)
+
+
+def unpack_time(unix_ms: int) -> datetime:
+    return datetime.fromtimestamp(unix_ms / 1000, UTC)
+
+
+def _optional_id(text: str) -> int | None:
+    return unpack_id(text) if text else None
+
+
+def _unpack_metadata(text: str) -> dict[str, Any]:
+    if len(text) > _JSON_SPELLING * METADATA_MAX_BYTES:
+        fix = "Put large content in the body."
+        raise checks.too_large("metadata", len(text), METADATA_MAX_BYTES, "bytes", fix)
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise InvalidArgument("metadata must be a JSON object, or empty")
+    return value
+
+
+def _unpack_retention(retention_ms: int) -> timedelta:
+    most = RETENTION_MAX_DAYS * DAY_MS
+    return timedelta(milliseconds=checks.integer("retention_ms", retention_ms, 1, most))

@@ -1,0 +1,58 @@
+"""A client's request on its way to a writer, and the answer."""
+
+from typing import Any, Final
+
+from google.protobuf.message import Message as Payload
+from msgspec import Struct
+
+from qim_servers._wire import qim_pb2 as pb
+from qim_servers._wire.errors import pack_error
+from qim_store import QimError
+
+Reply = tuple[int, bytes]  # opcode, payload
+
+DONE: Final[Reply] = pb.DONE, b""
+WRITES: Final[dict[int, type[Payload]]] = {
+    pb.SEND_MESSAGE: pb.SendMessage,
+    pb.EDIT_MESSAGE: pb.EditMessage,
+    pb.RECALL_MESSAGE: pb.RecallMessage,
+    pb.MARK_READ: pb.MarkRead,
+    pb.CREATE_GROUP: pb.CreateGroup,
+    pb.ADD_MEMBERS: pb.AddMembers,
+    pb.REMOVE_MEMBERS: pb.RemoveMembers,
+    pb.ROOM_JOIN: pb.RoomJoin,
+    pb.ROOM_SEND: pb.RoomSend,
+}
+
+
+class Call(Struct, gc=False):
+    tenant: int
+    user: int
+    opcode: int
+    request: Any  # the payload that WRITES names
+    size: int
+    not_after_ms: int = 0
+
+    @property
+    def affinity(self) -> bytes:
+        """Calls with the same one should meet at one writer."""
+        if self.opcode in (pb.ROOM_JOIN, pb.ROOM_SEND):
+            name = self.request.room
+        elif self.opcode == pb.CREATE_GROUP:
+            name = self.request.client_group_id
+        else:
+            name = self.request.conversation_id
+        return f"{self.tenant} {name}".encode()
+
+    @property
+    def could_undo(self) -> bool:
+        """Whether doing it late could undo a later call."""
+        return self.opcode in (pb.EDIT_MESSAGE, pb.ADD_MEMBERS, pb.REMOVE_MEMBERS)
+
+    @property
+    def is_repeatable(self) -> bool:
+        return self.opcode not in (pb.EDIT_MESSAGE, pb.ROOM_SEND)
+
+
+def refusal(error: QimError) -> Reply:
+    return pb.ERROR, pack_error(error)
