@@ -15,9 +15,10 @@ CHAT = direct(1, 2)
 
 
 def in_files(path, bodies):
-    """Random bodies, which no block's compression can hide."""
+    """Of random bodies. LZ4 may fold a body's ends into its neighbours, so any piece counts."""
     stored = b"".join(file.read_bytes() for file in path.iterdir())
-    return {body for body in bodies if body[:16] in stored or body[-16:] in stored}
+    pieces = {body: [body[at : at + 16] for at in range(0, len(body) - 15, 16)] for body in bodies}
+    return {body for body in bodies if any(piece in stored for piece in pieces[body])}
 
 
 @pytest.mark.parametrize("query", ["", "memtable_size=16KiB"], ids=["one log", "reused logs"])
