@@ -14,10 +14,19 @@ from pathlib import Path
 from uuid import UUID
 
 import qim_store
-from qim_store import direct
+from qim_store import RetentionClass, direct
 from qim_store.lsm._manifest import FORMAT_VERSION
 from qim_store.testing.harness import Clock
-from tests.formats.content import NOW, OPTIONS, TENANTS, USERS, read_everything
+from tests.formats.content import (
+    ADMINISTERED,
+    AGES,
+    HELD,
+    NOW,
+    OPTIONS,
+    TENANTS,
+    USERS,
+    read_everything,
+)
 from tests.lsm.support import engine_of, url_of
 
 
@@ -40,12 +49,42 @@ async def chat(im, clock):
         clock.advance(1)
 
 
+async def administer(im, users=USERS, group=1):
+    """Each kind of record that retention, erasure, inbox state and mention_only groups store."""
+    (ann, bob, cy, dee, _), held = users, im.tenant(HELD)
+    await held.send(ann, direct(ann, bob), "kept by its tenant", retention=timedelta(seconds=1))
+    await held.hold()
+    im = im.tenant(ADMINISTERED)
+    await im.set_retention_policy(default=AGES, custom=AGES * 2)
+    ours, theirs, kept = direct(ann, bob), direct(ann, dee), direct(ann, cy)
+    await im.send(ann, ours, "by the policy")
+    await im.send(bob, ours, "by its class", retention=RetentionClass.TENANT_CUSTOM)
+    await im.delete_message(ours, (await im.send(bob, ours, "spam")).conversation_seq)
+    await im.send(cy, kept, "kept by its conversation", retention=timedelta(seconds=1))
+    await im.hold(conversation=kept)
+    await im.send(dee, theirs, "erased", client_message_id="e1")
+    await im.send(dee, theirs, "on record", retention=RetentionClass.COMPLIANCE_HOLD)
+    hall = await im.create_group(group, [bob, cy, dee], delivery="mention_only", actor=ann)
+    await im.send(ann, hall, "for one", mentions=[bob])
+    await im.erase_user(dee)
+    await im.update_inbox(ann, ours, pinned=True, marked_unread=True)
+    await im.update_inbox(ann, kept, hidden=True)
+    await im.update_inbox(bob, hall, muted=True)
+
+
+async def fill(im, clock):
+    """Returns cursors from before it."""
+    cursors = [(4, (await im.sync(4)).cursor), (None, (await im.changes()).cursor)]
+    await administer(im)
+    for tenant in TENANTS:
+        await chat(im.tenant(tenant), clock)
+    return [*cursors, (None, (await im.changes(limit=3)).cursor)]
+
+
 async def write(path, copy):
     clock, url = Clock(NOW - 60), url_of(path, "block_size=256")
     async with qim_store.open(url, shards=2, clock=clock, **OPTIONS) as im:
-        cursors = [(4, (await im.sync(4)).cursor)]
-        for tenant in TENANTS:
-            await chat(im.tenant(tenant), clock)
+        cursors = await fill(im, clock)
         for number in range(30):  # past the cap
             await im.send(4, direct(4, 4), str(number))
         await im.settle()

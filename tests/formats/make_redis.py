@@ -15,8 +15,8 @@ import qim_store
 from qim_store import direct
 from qim_store.testing.faults import Fault
 from qim_store.testing.harness import Clock, Harness
-from tests.formats.content import LASTING_OPTIONS, NOW, TENANTS, read_everything
-from tests.formats.make import chat
+from tests.formats.content import LASTING_OPTIONS, NOW, read_everything
+from tests.formats.make import fill
 from tests.redis_lua.servers import running, url_of
 
 FIXTURE = Path(__file__).parent / "redis-1"
@@ -25,9 +25,7 @@ FIXTURE = Path(__file__).parent / "redis-1"
 async def write(servers):
     clock, url = Clock(NOW - 60), url_of(servers)
     async with qim_store.open(url, shards=4, clock=clock, **LASTING_OPTIONS) as im:
-        cursors = [(4, (await im.sync(4)).cursor)]
-        for tenant in TENANTS:
-            await chat(im.tenant(tenant), clock)
+        cursors = await fill(im, clock)
         await im.send(1, direct(1, 2), "large " * 300)
         await im.settle()
     for server in servers:

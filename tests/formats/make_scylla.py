@@ -18,8 +18,8 @@ from qim_store import direct
 from qim_store.testing.faults import Fault
 from qim_store.testing.harness import Clock, Harness
 from tests.formats import cells
-from tests.formats.content import LASTING_OPTIONS, NOW, TENANTS, read_everything
-from tests.formats.make import chat
+from tests.formats.content import LASTING_OPTIONS, NOW, read_everything
+from tests.formats.make import fill
 from tests.lsm.support import url_of
 from tests.scylla.support import new_keyspace
 
@@ -29,9 +29,7 @@ FIXTURE = Path(__file__).parent / "scylla-1"
 async def write(url, session, log):
     clock, options = Clock(NOW - 60), LASTING_OPTIONS | {"log": url_of(log)}
     async with qim_store.open(url, shards=2, clock=clock, **options) as im:
-        cursors = [(4, (await im.sync(4)).cursor)]
-        for tenant in TENANTS:
-            await chat(im.tenant(tenant), clock)
+        cursors = await fill(im, clock)
         await im.settle()
         for number in range(30):  # past the cap
             await im.send(4, direct(4, 4), str(number))

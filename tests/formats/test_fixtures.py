@@ -3,17 +3,31 @@
 import gzip
 import json
 import shutil
+import socket
 from pathlib import Path
 
 import pytest
 
 import qim_store
+from qim_servers import client
+from qim_servers._net.dialing import Endpoint
+from qim_servers.client._identity import Identity, store_directory
 from qim_store.lsm._manifest import FORMAT_VERSION
 from tests.formats import cells
-from tests.formats.content import LASTING_OPTIONS, NOW, OPTIONS, as_of, read_everything
+from tests.formats.content import (
+    LASTING_OPTIONS,
+    NAMES,
+    NOW,
+    OPTIONS,
+    as_of,
+    read_device,
+    read_everything,
+    read_import,
+)
 from tests.lsm.support import engine_of, in_a_loop, url_of
 from tests.redis_lua import servers
 from tests.scylla.support import new_keyspace
+from tests.stack.processes import token
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
@@ -56,3 +70,36 @@ async def test_a_saved_keyspace_has_all_its_content(tmp_path):
         async with qim_store.open(url, log=log, clock=lambda: NOW, **LASTING_OPTIONS) as im:
             found = await read_everything(im, expected["cursors"], expected["retries"])
     assert as_of(expected["content"], found) == expected["content"]
+
+
+@in_a_loop
+async def test_a_migrated_store_with_str_ids_has_all_its_content(tmp_path):
+    fixture = Path(__file__).parent / "moved-1"
+    expected = json.loads((fixture / "expected.json").read_text())
+    assert all(isinstance(ids, list) and ids for ids in expected["content"]["cursors"])
+    url = url_of(shutil.copytree(fixture / "store", tmp_path / "store"))
+    async with qim_store.open(url, ids=str, clock=lambda: expected["now"], **LASTING_OPTIONS) as im:
+        found = await read_everything(im, expected["cursors"], expected["retries"], NAMES)
+    assert as_of(expected["content"], found) == expected["content"]
+
+
+def test_a_saved_export_imports_whole(tmp_path):
+    fixture, url = Path(__file__).parent / "export-1", url_of(tmp_path)
+    expected = json.loads((fixture / "expected.json").read_text())
+    assert as_of(expected, read_import(fixture / "export.jsonl", url)) == expected
+
+
+@in_a_loop
+async def test_a_saved_local_store_of_the_sdk_has_all_its_content(tmp_path):
+    def place(url):
+        return store_directory(tmp_path, Endpoint.parse(url), Identity(0, 1), "default")
+
+    fixture = Path(__file__).parent / "client-1"
+    expected = json.loads((fixture / "expected.json").read_text())
+    assert place(expected["url"]) == (tmp_path / expected["path"]).parent
+    with socket.socket() as closed:  # bound, so that the port is ours
+        closed.bind(("127.0.0.1", 0))
+        url = f"qim://127.0.0.1:{closed.getsockname()[1]}"
+        shutil.copytree(fixture, place(url))
+        async with client.connect(url, token(1), directory=tmp_path) as chat:
+            assert as_of(expected["content"], await read_device(chat)) == expected["content"]
