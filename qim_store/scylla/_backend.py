@@ -32,9 +32,10 @@ class ScyllaBackend(Backend):
         self.identity = layout.identity
         self.shards = options.shard_count(stored=layout.shards, default=layout.shards)
         self.durability = durability
+        self._messages = ScyllaMessageStore(self, options)
         self.stores = self._stores = (
             ScyllaMailboxStore(self, options),
-            ScyllaMessageStore(self, options),
+            self._messages,
             ScyllaSessionStore(self, options),
             ScyllaRegistry(self, options),
             ScyllaArchive(self, options),
@@ -61,7 +62,7 @@ class ScyllaBackend(Backend):
             self.check_open()
             self._closed = True
             try:
-                await self._stores[1].finish()
+                await self._messages.finish()
             finally:
                 await self.cql.close()
 

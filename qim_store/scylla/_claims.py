@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from qim_store._model.errors import OutcomeUnknown
 from qim_store._model.records import CLAIMS, encode
 from qim_store.contracts import Claim, claim_blocks
-from qim_store.scylla._cql import STORE, Cql, each, in_steps, pause
+from qim_store.scylla._cql import STORE, Cql
 from qim_store.scylla._registers import RACES_MAX, contended
 from qim_store.scylla._schema import ttl_for
+from qim_store.scylla._steps import each, in_steps, pause
 
 _SENDER_BYTES = 16  # a key starts with its tenant and sender
 _SPREAD = 4  # partitions for each sender: few, since the keys in one share a conditional write

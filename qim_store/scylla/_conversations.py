@@ -18,10 +18,11 @@ from qim_store._model.errors import CorruptEntry, Unavailable
 from qim_store._model.records import Codec, Record, encode
 from qim_store.contracts import Claim, Commit, CommitEvent, Head, MessageRecord, Transition
 from qim_store.scylla._claims import Claims
-from qim_store.scylla._cql import STORE, Cql, each, failing_as, together
+from qim_store.scylla._cql import STORE, Cql
 from qim_store.scylla._groups import Groups
 from qim_store.scylla._history import History
 from qim_store.scylla._registers import Cell, Registers
+from qim_store.scylla._steps import each, failing_as, together
 
 _INLINE_MAX_BYTES = 128 * KIB  # Paxos writes a value several times
 _PART_BYTES = MIB

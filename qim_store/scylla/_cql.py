@@ -1,11 +1,10 @@
 """Runs statements for an event loop, which never waits for the driver."""
 
 import asyncio
-import random
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -13,22 +12,20 @@ from typing import Any, TypeVar
 from cassandra import ConsistencyLevel
 from cassandra.query import BatchStatement, BatchType
 
-from qim_store._model.errors import OutcomeUnknown, QimError, StoreClosed, Unavailable
+from qim_store._model.errors import OutcomeUnknown, StoreClosed, Unavailable
 from qim_store.scylla import _driver
 from qim_store.scylla._settings import Settings
+from qim_store.scylla._steps import CALL_WINDOW, each, in_steps, pause
 
 T = TypeVar("T")
-Item = TypeVar("Item")
 Row = tuple[Any, ...]
 Write = tuple[str, Row]
 
 STORE = "$store"  # in a statement, stands for the store's number
-IN_MAX = 100  # ScyllaDB's limit on the keys of one IN
 # Cassandra warns of a batch that has over 10 partitions, or over 5 KiB in several.
 SMALL_ROWS_MAX, SMALL_VALUE_MAX_BYTES = 10, 400
 
 _PAGE_ROWS = 5_000
-_CALL_WINDOW = 64  # so that one large call leaves room for others
 _ATTEMPTS = 3
 
 
@@ -86,14 +83,14 @@ class Cql:
     async def write_small(self, text: str, rows: Sequence[Row]) -> None:
         """Rows of any partitions. Those with one first replica share requests."""
         by_replica: dict[Any, list[Any]] = {}
-        for step in in_steps(rows, _CALL_WINDOW):
+        for step in in_steps(rows, CALL_WINDOW):
             for row in step:
                 statement = await self._bind(text, row)
                 replica = _driver.first_replica(self._session, self.settings, statement)
                 by_replica.setdefault(replica, []).append(statement)
             await asyncio.sleep(0)
         steps = [step for own in by_replica.values() for step in in_steps(own, SMALL_ROWS_MAX)]
-        await each(lambda step: self._persist(_together(step), writing=True), steps)
+        await each(lambda step: self._persist(_as_one(step), writing=True), steps)
 
     async def write_if(self, text: str, rows: Sequence[Row]) -> bool:
         """Rows of one partition: all, or none if a condition fails."""
@@ -167,7 +164,7 @@ class Cql:
         return self._prepared[text]
 
     async def _batch(self, text: str, rows: Sequence[Row]) -> Any:
-        return _together([await self._bind(text, row) for row in rows])
+        return _as_one([await self._bind(text, row) for row in rows])
 
     async def _persist(self, statement: Any, position: Any = None, *, writing: bool) -> Any:
         attempt, began, in_doubt = 0, time.monotonic(), None
@@ -219,59 +216,10 @@ class Cql:
                 waiter.set_result(None)
 
 
-def _together(statements: Sequence[Any]) -> Any:
+def _as_one(statements: Sequence[Any]) -> Any:
     if len(statements) == 1:
         return statements[0]
     batch = BatchStatement(BatchType.UNLOGGED)
     for statement in statements:
         batch.add(statement)
     return batch
-
-
-async def each(work: Callable[[Item], Awaitable[T]], items: Iterable[Item]) -> list[T]:
-    """Several at a time, with results in order. After an error none starts, and the rest end."""
-    todo = list(items)
-    if len(todo) < 2:
-        return [await work(item) for item in todo]
-    results: list[Any] = [None] * len(todo)
-    errors: list[Exception] = []
-    places = iter(range(len(todo)))
-
-    async def drain() -> None:
-        try:
-            while not errors and (at := next(places, None)) is not None:
-                results[at] = await work(todo[at])
-        except Exception as error:
-            errors.append(error)
-
-    await asyncio.gather(*(drain() for _ in todo[:_CALL_WINDOW]), return_exceptions=True)
-    if errors:
-        raise errors[0]
-    return results
-
-
-async def together(*calls: Callable[[], Awaitable[Any]]) -> list[Any]:
-    return await each(lambda call: call(), calls)
-
-
-def in_steps(items: Sequence[Item], step: int = IN_MAX) -> Iterator[list[Item]]:
-    return (list(items[start : start + step]) for start in range(0, len(items), step))
-
-
-async def pause(attempt: int) -> None:
-    """Longer for each attempt, with jitter so that rivals drift apart."""
-    await asyncio.sleep(min(0.001 * 2**attempt, 0.25) * random.uniform(0.5, 1.5))
-
-
-class failing_as:
-    """Gives a failure inside the block the meaning that it has for the whole call."""
-
-    def __init__(self, kind: type[Unavailable | OutcomeUnknown]) -> None:
-        self._kind = kind
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if isinstance(error, QimError) and error.retryable and not isinstance(error, self._kind):
-            raise self._kind(str(error)) from error

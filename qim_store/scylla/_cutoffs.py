@@ -4,8 +4,9 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from qim_store.scylla._buckets import Bucket
-from qim_store.scylla._cql import STORE, Cql, each, in_steps
+from qim_store.scylla._cql import STORE, Cql
 from qim_store.scylla._schema import RISING
+from qim_store.scylla._steps import each, in_steps
 
 _KEPT = 4_096
 

@@ -66,9 +66,8 @@ def connect(settings: Settings) -> Any:
 def learn_replicas(session: Any, settings: Settings) -> None:
     """Token-aware routing needs the keyspace's replication, and no more of the schema."""
     session.cluster.refresh_keyspace_metadata(settings.keyspace, max_schema_agreement_wait=0)
-    session.cluster.metadata.get_replicas(
-        settings.keyspace, b"any"
-    )  # builds the map, which is slow
+    # The first look-up builds the map, which is too slow for the event loop.
+    session.cluster.metadata.get_replicas(settings.keyspace, b"any")
 
 
 def local_datacenter(session: Any) -> str:

@@ -9,7 +9,8 @@ from msgspec import Struct
 from qim_store._model import users
 from qim_store._model.errors import CorruptEntry
 from qim_store.scylla._buckets import Bucket
-from qim_store.scylla._cql import SMALL_VALUE_MAX_BYTES, STORE, Cql, Row, Write, in_steps, together
+from qim_store.scylla._cql import SMALL_VALUE_MAX_BYTES, STORE, Cql, Row, Write
+from qim_store.scylla._steps import in_steps, together
 
 HEADER_BYTES = 7  # the format, and the time of arrival
 

@@ -7,7 +7,8 @@ from qim_store._model import users
 from qim_store._model.errors import OutcomeUnknown, Unavailable
 from qim_store._model.records import TRANSITIONS, Codec, Record, encode
 from qim_store.contracts import Transition
-from qim_store.scylla._cql import STORE, Cql, Write, each, in_steps
+from qim_store.scylla._cql import STORE, Cql, Write
+from qim_store.scylla._steps import each, in_steps
 
 SNAPSHOT_AFTER = 64  # changes
 

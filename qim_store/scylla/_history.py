@@ -13,8 +13,9 @@ from qim_store._model.constants import KIB
 from qim_store._model.errors import CorruptEntry
 from qim_store._model.records import MESSAGES, encode
 from qim_store.contracts import MessageRecord
-from qim_store.scylla._cql import STORE, Cql, Row, Write, each, in_steps
+from qim_store.scylla._cql import STORE, Cql, Row, Write
 from qim_store.scylla._schema import ttl_for
+from qim_store.scylla._steps import each, in_steps
 
 BUCKET_BITS = 12  # so a partition has 4,096 records at most
 

@@ -9,8 +9,9 @@ from qim_store._model.constants import ID_LIMIT
 from qim_store._model.errors import CorruptEntry, Unavailable
 from qim_store.scylla import _entries
 from qim_store.scylla._buckets import Span
-from qim_store.scylla._cql import STORE, Cql, Row, failing_as
+from qim_store.scylla._cql import STORE, Cql, Row
 from qim_store.scylla._schema import RISING
+from qim_store.scylla._steps import failing_as
 
 CutoffsOf = Callable[[Iterable[int]], Awaitable[dict[int, int]]]
 

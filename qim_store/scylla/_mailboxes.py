@@ -21,11 +21,12 @@ from qim_store.contracts import (
     WatermarkAdvance,
 )
 from qim_store.contracts._stepwise import apply_stepwise
-from qim_store.scylla._cql import Cql, in_steps
+from qim_store.scylla._cql import Cql
 from qim_store.scylla._entries import HEADER_BYTES, arrival_of
 from qim_store.scylla._listing import partitions
 from qim_store.scylla._mailbox import Mailbox
 from qim_store.scylla._shard import Shard
+from qim_store.scylla._steps import in_steps
 from qim_store.scylla._store import ScyllaStore
 
 _FUSED_MAX = 4_096  # dispatches, whose progress is filed in one row

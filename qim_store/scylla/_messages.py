@@ -26,11 +26,12 @@ from qim_store.scylla._conversations import (
     Staged,
     intent_of,
 )
-from qim_store.scylla._cql import Cql, each, failing_as, pause, together
+from qim_store.scylla._cql import Cql
 from qim_store.scylla._listing import partitions
 from qim_store.scylla._markers import Marker, Markers
 from qim_store.scylla._recovery import Recovery
 from qim_store.scylla._registers import RACES_MAX, Registers, contended
+from qim_store.scylla._steps import each, failing_as, pause, together
 from qim_store.scylla._store import ScyllaStore
 
 _FINISH_S = 1.0

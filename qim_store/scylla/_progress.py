@@ -11,7 +11,8 @@ from qim_store._model.constants import DISPATCH_PROGRESS_RETENTION_MILLIS
 from qim_store._model.records import Codec, Record, encode
 from qim_store._model.shard_state import Progress
 from qim_store.scylla._buckets import Bucket
-from qim_store.scylla._cql import STORE, Cql, Write, each, in_steps
+from qim_store.scylla._cql import STORE, Cql, Write
+from qim_store.scylla._steps import each, in_steps
 
 # Progress is forgotten after one or two replay windows, so this matters only if nothing runs.
 TTL_S = 3 * DISPATCH_PROGRESS_RETENTION_MILLIS // 1000

@@ -7,8 +7,8 @@ from typing import TypeVar
 from qim_store._model.errors import CorruptEntry, QimError, Unavailable
 from qim_store.contracts import CommitEvent
 from qim_store.scylla._conversations import Conversations
-from qim_store.scylla._cql import each, in_steps
 from qim_store.scylla._markers import BUCKETS, Marker, Markers
+from qim_store.scylla._steps import each, in_steps
 
 T = TypeVar("T")
 Key = TypeVar("Key")

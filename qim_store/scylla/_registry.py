@@ -6,9 +6,10 @@ from functools import partial
 
 from qim_store._model.records import Codec, Record
 from qim_store.contracts import Lease, ShardRegistry
-from qim_store.scylla._cql import STORE, Cql, each
+from qim_store.scylla._cql import STORE, Cql
 from qim_store.scylla._entries import wall_ms
 from qim_store.scylla._registers import Register, Registers
+from qim_store.scylla._steps import each
 from qim_store.scylla._store import ScyllaStore
 
 _ATTEND = f"UPDATE $.attendance USING TTL ? SET until_ms = ? WHERE store = {STORE} AND owner = ?"

@@ -2,8 +2,9 @@ from collections.abc import Sequence
 
 from qim_store._model import ids, users
 from qim_store.contracts import SessionStore
-from qim_store.scylla._cql import STORE, Write, each, in_steps
+from qim_store.scylla._cql import STORE, Write
 from qim_store.scylla._schema import RISING
+from qim_store.scylla._steps import each, in_steps
 from qim_store.scylla._store import ScyllaStore
 
 _JOIN = (

@@ -27,10 +27,11 @@ from qim_store.contracts import (
 )
 from qim_store.scylla import _entries, _progress
 from qim_store.scylla._buckets import Bucket
-from qim_store.scylla._cql import Cql, pause, together
+from qim_store.scylla._cql import Cql
 from qim_store.scylla._cutoffs import Cutoffs
 from qim_store.scylla._entries import Posting
 from qim_store.scylla._registers import RACES_MAX, Cell, Register, Registers, contended
+from qim_store.scylla._steps import pause, together
 
 
 class Begun(Record, frozen=True):
