@@ -39,7 +39,7 @@ def check_secret(secret: str | None) -> None:
     )
 
 
-def mint(
+def mint_token(
     secret: str | None,
     user: int,
     *,
@@ -53,7 +53,7 @@ def mint(
     return jwt.encode(claims, secret or "", "none" if secret is None else "HS256")
 
 
-def verify(secret: str | None, token: str) -> Claims:
+def verify_token(secret: str | None, token: str) -> Claims:
     try:
         if secret is None:
             if jwt.get_unverified_header(token).get("alg") != "none":
@@ -67,11 +67,11 @@ def verify(secret: str | None, token: str) -> Claims:
     except (jwt.PyJWTError, InvalidArgument, OverflowError, RecursionError, TypeError) as error:
         raise PermissionDenied(f"the token is refused: {error}") from None
     if not found.expires_at > time.time():
-        raise expired()
+        raise token_expired()
     return found
 
 
-def expired() -> TokenExpired:
+def token_expired() -> TokenExpired:
     return TokenExpired("the token has expired; log in with a new one")
 
 

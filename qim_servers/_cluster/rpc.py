@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from qim_servers._cluster.presence import Login
-from qim_servers._wire import internal_pb2 as rpc
+from qim_servers._wire import internal_pb2 as internal
 from qim_servers._wire import payloads
 from qim_servers._wire.errors import ProtocolViolation
 from qim_servers._writer.calls import WRITES, Call, Reply
@@ -36,17 +36,17 @@ def lots(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
 
 def pack_presence(logins: Iterable[Login]) -> Iterator[bytes]:
     for lot in lots(logins, lambda login: len(login.device)):
-        changes = [rpc.Presence.Change(**login._asdict()) for login in lot]
-        yield rpc.Presence(changes=changes).SerializeToString()
+        changes = [internal.Presence.Change(**login._asdict()) for login in lot]
+        yield internal.Presence(changes=changes).SerializeToString()
 
 
 def unpack_presence(payload: bytes) -> list[Login]:
-    changes = payloads.parse(rpc.Presence, payload).changes
+    changes = payloads.parse(internal.Presence, payload).changes
     return [Login(c.tenant, c.user, c.device, c.session_epoch) for c in changes]
 
 
 def pack_calls(calls: Iterable[Call], not_after_ms: int) -> bytes:
-    packed = rpc.Calls(not_after_ms=not_after_ms)
+    packed = internal.Calls(not_after_ms=not_after_ms)
     for call in calls:
         payload = call.request.SerializeToString()
         packed.calls.add(tenant=call.tenant, user=call.user, opcode=call.opcode, payload=payload)
@@ -54,7 +54,7 @@ def pack_calls(calls: Iterable[Call], not_after_ms: int) -> bytes:
 
 
 def unpack_calls(payload: bytes) -> list[Call]:
-    calls, lot = [], payloads.parse(rpc.Calls, payload)
+    calls, lot = [], payloads.parse(internal.Calls, payload)
     for call in lot.calls:
         if call.opcode not in WRITES:
             raise ProtocolViolation(f"opcode {call.opcode:#06x} is not a writer's")
@@ -64,26 +64,28 @@ def unpack_calls(payload: bytes) -> list[Call]:
 
 
 def pack_replies(replies: Iterable[Reply]) -> bytes:
-    packed = rpc.Replies()
+    packed = internal.Replies()
     for opcode, payload in replies:
         packed.replies.add(opcode=opcode, payload=payload)
     return packed.SerializeToString()
 
 
 def unpack_replies(payload: bytes) -> list[Reply]:
-    return [(reply.opcode, reply.payload) for reply in payloads.parse(rpc.Replies, payload).replies]
+    return [
+        (reply.opcode, reply.payload) for reply in payloads.parse(internal.Replies, payload).replies
+    ]
 
 
 def pack_entries(entries: Iterable[Entry]) -> Iterator[bytes]:
     for lot in lots(entries, lambda entry: USER_BYTES * len(entry[1]) + len(entry[2])):
-        packed = rpc.PushBatch()
+        packed = internal.PushBatch()
         for tenant, users, payload in lot:
             packed.entries.add(tenant=tenant, users=pack_users(users), payload=payload)
         yield packed.SerializeToString()
 
 
 def unpack_entries(payload: bytes) -> list[Entry]:
-    entries = payloads.parse(rpc.PushBatch, payload).entries
+    entries = payloads.parse(internal.PushBatch, payload).entries
     return [(entry.tenant, unpack_users(entry.users), entry.payload) for entry in entries]
 
 

@@ -6,7 +6,6 @@ import time
 from collections.abc import Awaitable, Sequence
 from operator import attrgetter
 
-from qim_servers import _tokens as tokens
 from qim_servers._cluster.credentials import Credentials
 from qim_servers._cluster.peers import Peers
 from qim_servers._cluster.presence import Directory, Login
@@ -21,6 +20,7 @@ from qim_servers._gateway.writes import Writes
 from qim_servers._hooks.hooks import Hooks
 from qim_servers._settings import GatewaySettings
 from qim_servers._tasks import Tasks
+from qim_servers._tokens import token_expired
 from qim_servers._wire import frames, payloads
 from qim_servers._wire import qim_pb2 as pb
 from qim_servers._wire.errors import ProtocolViolation
@@ -189,7 +189,7 @@ class Gateway:
             for count, connection in enumerate(list(self._connections), 1):
                 connection.sweep(now_s)
                 if connection.is_ready and connection.expires_at <= unix_s:
-                    connection.close(tokens.expired())
+                    connection.close(token_expired())
                 if not count % _SWEPT_IN_A_TURN:
                     await asyncio.sleep(0)
             self._logins.forget_idle(now_s)

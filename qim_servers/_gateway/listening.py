@@ -2,14 +2,14 @@
 
 import ssl
 
-from qim_servers import _tokens as tokens
 from qim_servers._settings import GatewaySettings
+from qim_servers._tokens import check_secret
 from qim_store import ConfigError
 from qim_store._model.urls import Address
 
 
 def prepare(settings: GatewaySettings) -> ssl.SSLContext | None:
-    tokens.check_secret(settings.jwt_secret)
+    check_secret(settings.jwt_secret)
     if settings.jwt_secret is None and not Address(settings.host, 0).is_loopback():
         raise ConfigError(
             "without a secret anyone can log in as anyone, so the gateway listens on loopback "

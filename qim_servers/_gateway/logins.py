@@ -3,11 +3,11 @@
 import time
 from collections.abc import Collection
 
-from qim_servers import _tokens as tokens
 from qim_servers._cluster.presence import Directory, Login, Online
 from qim_servers._gateway.connection import Connection
 from qim_servers._gateway.limits import Allowance
 from qim_servers._settings import GatewaySettings
+from qim_servers._tokens import verify_token
 from qim_servers._wire import qim_pb2 as pb
 from qim_servers._wire.errors import DeviceLimitExceeded
 from qim_store import PermissionDenied
@@ -30,7 +30,7 @@ class Logins:
 
     def admit(self, connection: Connection, request: pb.Auth) -> Login:
         settings = self._settings
-        claims = tokens.verify(settings.jwt_secret, request.token)
+        claims = verify_token(settings.jwt_secret, request.token)
         device = checks.label("device", request.device or claims.device or "default").decode()
         if claims.device not in (None, device):
             raise PermissionDenied("the token was issued for another device")

@@ -11,13 +11,13 @@ from http.client import HTTPConnection
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from qim_servers import _tokens as tokens
+from qim_servers._tokens import mint_token
 
 SECRET = "a secret that only the tests know"
 
 
 def token(user, secret=SECRET, **options):
-    return tokens.mint(secret, user, **options)
+    return mint_token(secret, user, **options)
 
 
 class Serve:

@@ -13,8 +13,8 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 import qim_store
-from qim_servers import _tokens as tokens
 from qim_servers._cli import main
+from qim_servers._tokens import verify_token
 from qim_servers._wire import qim_pb2 as pb
 from qim_store import ConfigError, PermissionDenied, Unavailable
 from tests.stack.processes import SECRET, Serve, token
@@ -91,13 +91,13 @@ def test_a_wrong_setting_is_one_line(arguments, words):
 def test_qim_token(capsys, monkeypatch):
     monkeypatch.setenv("QIM_JWT_SECRET", SECRET)
     assert main(["token", "7", "--tenant", "3", "--device", "phone"]) == 0
-    assert tokens.verify(SECRET, capsys.readouterr().out.strip())[:3] == (3, 7, "phone")
+    assert verify_token(SECRET, capsys.readouterr().out.strip())[:3] == (3, 7, "phone")
     monkeypatch.setenv("QIM_JWT_SECRET", "")  # as when a secret failed to load
     assert main(["token", "7"]) == 2
     monkeypatch.delenv("QIM_JWT_SECRET")
     assert main(["token", "7"]) == 0
     out, err = capsys.readouterr()
-    assert tokens.verify(None, out.strip())[:3] == (0, 7, None)
+    assert verify_token(None, out.strip())[:3] == (0, 7, None)
     assert "unsigned" in err
 
 
@@ -127,7 +127,7 @@ def test_only_the_chats_files_are_served(development, single):
     assert b"message SendAck" in get(development, "/qim.proto")[2]
     assert get(development, "/config.json")[2] == b'{"development": true}'
     assert get(single.one, "/config.json")[2] == b'{"development": false}'
-    for path in "/../tokens.py", "/%2e%2e/tokens.py", "/internal.proto":
+    for path in "/../_tokens.py", "/%2e%2e/_tokens.py", "/internal.proto":
         assert get(development, path)[0] == 404
 
 

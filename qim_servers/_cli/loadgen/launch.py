@@ -7,16 +7,16 @@ from typing import Any
 
 import uvloop
 
-from qim_servers import _tokens as tokens
 from qim_servers._cli.loadgen import display, report, spawning, system
 from qim_servers._cli.loadgen.plan import Load, Plan
 from qim_servers._cli.loadgen.run import Run
 from qim_servers._cli.loadgen.target import Target
 from qim_servers._net.dialing import Endpoint
+from qim_servers._tokens import check_secret
 
 
 def against(load: Load, urls: Sequence[str], tenant: int, secret: str | None) -> dict[str, Any]:
-    tokens.check_secret(secret)
+    check_secret(secret)
     target = Target([Endpoint.parse(url) for url in urls], tenant, secret)
     system.allow_open_files(load.connections)
     with system.terminating_as_interrupt():

@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from qim_servers import _tokens as tokens
 from qim_servers._net.caller import Caller
 from qim_servers._net.dialing import Endpoint, dial
+from qim_servers._tokens import mint_token
 from qim_servers._wire import payloads
 from qim_servers._wire import qim_pb2 as pb
 from qim_store import Unavailable
@@ -31,7 +31,7 @@ class Target:
         return self.endpoints[turn % len(self.endpoints)]
 
     def token(self, user: int) -> str:
-        return tokens.mint(self.secret, user, tenant=self.tenant, ttl_s=_TOKEN_TTL_S)
+        return mint_token(self.secret, user, tenant=self.tenant, ttl_s=_TOKEN_TTL_S)
 
     async def log_in(self, user: int, caller: Caller) -> pb.AuthOk:
         """Connects `caller`, and leaves it closed if the login fails."""

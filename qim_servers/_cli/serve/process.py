@@ -12,12 +12,12 @@ from contextlib import suppress
 import prometheus_client
 import uvloop
 
-from qim_servers import _node as node
 from qim_servers._cli.failures import CommandError
 from qim_servers._cli.serve.logs import on_loop_error
 from qim_servers._cli.terminal import printable
 from qim_servers._net.dialing import WEBSOCKET_PATH
 from qim_servers._net.ports import WILDCARDS
+from qim_servers._node import Addresses, running
 from qim_servers._settings import Role, Settings
 from qim_store._model.urls import Address, StoreUrl
 
@@ -53,7 +53,7 @@ async def _serve(settings: Settings, as_json: bool) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop)
     with suppress(asyncio.CancelledError):  # while starting
-        async with node.running(settings) as addresses:
+        async with running(settings) as addresses:
             gc.freeze()
             gc.set_threshold(_YOUNG_OBJECTS)
             _announce(settings, addresses, as_json)
@@ -62,7 +62,7 @@ async def _serve(settings: Settings, as_json: bool) -> None:
             this.uncancel()
 
 
-def _announce(settings: Settings, addresses: node.Addresses, as_json: bool) -> None:
+def _announce(settings: Settings, addresses: Addresses, as_json: bool) -> None:
     roles = [role for role in Role if role in settings.roles]
     gateway, address = settings.gateway, addresses.clients
     urls: dict[str, str | None] = dict.fromkeys(("url", "websocket", "web"))

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from qim_servers._cli.failures import needing
-from qim_servers._cli.serve.command import Secret, configured
+from qim_servers._cli.serve.flags import Secret, jwt_secret_from
 from qim_servers._cli.terminal import warn
 from qim_store._model import checks
 from qim_store._model.constants import ID_LIMIT
@@ -22,11 +22,11 @@ def token(
 ) -> None:
     """Print a token that logs a user in to `qim serve`."""
     with needing("server"):
-        from qim_servers import _tokens as tokens
+        from qim_servers._tokens import check_secret, mint_token
 
-    tokens.check_secret(secret := configured(jwt_secret))
+    check_secret(secret := jwt_secret_from(jwt_secret))
     if device is not None:
         checks.label("device", device)
     if secret is None:
         warn("QIM_JWT_SECRET is not set, so this token is unsigned, for development mode")
-    print(tokens.mint(secret, user, tenant=tenant, device=device, ttl_s=ttl))
+    print(mint_token(secret, user, tenant=tenant, device=device, ttl_s=ttl))
