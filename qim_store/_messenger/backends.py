@@ -68,7 +68,7 @@ def check_schemes(settings: Settings) -> None:
     for url in (settings.url, settings.messages_url, settings.log_url, settings.archive_url):
         if url is not None:
             _entry_point(url)
-            if url.scheme == "memory" != settings.url.scheme:
+            if url.scheme == "memory" and settings.url.scheme != "memory":
                 raise ConfigError(f"{settings.url} would outlive a part of it in memory://")
     messages = settings.messages_url or settings.url
     if "kafka" in (settings.url.scheme, messages.scheme):
@@ -135,7 +135,7 @@ async def open_stores(
     await admit(registry)
     messages = await part("messages", settings.messages_url or settings.url, registry)
     log = await part("log", settings.log_url or settings.url, registry)
-    stores = assemble(main, messages, log)
+    stores = _assemble(main, messages, log)
     facts = stores.message_facts()
     if log is not messages:
         _check_can_lead(messages, "log")
@@ -184,7 +184,7 @@ def keeping_everything(settings: Settings, *, create: bool) -> Settings:
     return replace(settings, backend=backend)
 
 
-def assemble(main: Backend, messages: Backend, log: Backend) -> Stores:
+def _assemble(main: Backend, messages: Backend, log: Backend) -> Stores:
     return Stores(
         store_of(main, MailboxStore),
         store_of(messages, MessageStore),

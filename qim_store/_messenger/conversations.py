@@ -3,29 +3,20 @@
 import asyncio
 import heapq
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
 
 from qim_store._messenger import messages
 from qim_store._messenger.core import Core
 from qim_store._messenger.inbox import marks_of
 from qim_store._model import cursors, ids, inbox, views, visibility
-from qim_store._model.constants import ID_LIMIT, LOG_OFFSET_MAX, UNREAD_TOTAL_PRECISE_LIMIT
+from qim_store._model.constants import ID_LIMIT, LOG_OFFSET_MAX
 from qim_store._model.errors import CorruptEntry
 from qim_store._model.inbox import NO_MARKS
 from qim_store._model.records import ChatMarks, MessageRecord
-from qim_store._model.results import (
-    ConversationItem,
-    ConversationKind,
-    ConversationPage,
-    InboxState,
-    Unread,
-)
+from qim_store._model.results import ConversationItem, ConversationKind, ConversationPage
 from qim_store._model.visibility import Access
-from qim_store._pipeline.sharing import for_each
 from qim_store.contracts import Head, MailboxRangeQuery, Transition, unbroken
 
 _STEP = 2_048
-_COUNTED_AT_ONCE = 32
 _KEY_BYTES = 24
 _PLACE_BYTES = 1 + 16 + _KEY_BYTES
 _PINNED, _UNPINNED = b"\1", b"\0"
@@ -74,33 +65,6 @@ async def keys_of(
             return
         after = keys[-1]
         await asyncio.sleep(0)
-
-
-async def unread_total(core: Core, tenant: int, user: int) -> Unread:
-    store, now_ms = core.stores.messages, core.now_ms()
-    shard = core.stores.mailboxes.shard_of(tenant, user)
-    core.pipeline.check_stages("fanout", f"sessions/{shard}")
-    marks, total = await marks_of(core, tenant, user), Unread(0, True, 0)
-
-    async def count(pair: tuple[Access, int]) -> tuple[InboxState, Unread]:
-        own = inbox.state(marks.get(pair[0].conversation, NO_MARKS), pair[0])
-        return own, await messages.unread(store, user, *pair, now_ms)
-
-    async with aclosing(keys_of(core, tenant, user, _STEP)) as steps:
-        async for keys in steps:
-            accesses = await messages.accesses_of(store, user, keys)
-            read_seqs = await core.stores.sessions.read_positions([(key, user) for key in keys])
-            pairs = [
-                (access, read_seq)
-                for access, read_seq in zip(accesses, read_seqs, strict=True)
-                if inbox.may_count(marks.get(access.conversation, NO_MARKS), access, read_seq)
-            ]
-            for start in range(0, len(pairs), _COUNTED_AT_ONCE):
-                for counted in await for_each(count, pairs[start : start + _COUNTED_AT_ONCE]):
-                    total = inbox.added(total, *counted)
-                if total.count > UNREAD_TOTAL_PRECISE_LIMIT:
-                    return Unread(UNREAD_TOTAL_PRECISE_LIMIT, False, total.mentions)
-    return total
 
 
 async def _starting_cursor(core: Core, tenant: int, user: int, device: str) -> str:

@@ -52,7 +52,7 @@ _HOLDERS = frozenset({"events", "items", "message", "messages", "last_message"})
 RETURNS = {"create_group": Place.CONVERSATION, "read_positions": Place.USER_KEYS}
 
 # The calls that register nothing. Any other registers every id that it is given.
-READS = frozenset(
+REGISTER_NOTHING = frozenset(
     {
         *("sync", "changes", "history", "get_messages", "conversations", "members"),
         *("unread", "unread_total", "read_positions"),

@@ -4,20 +4,19 @@ import asyncio
 from os import PathLike
 from typing import Self
 
+from qim_store._messenger.calls.erasure import Erasing
 from qim_store._messenger.calls.groups import Groups
 from qim_store._messenger.calls.reading import Reading
 from qim_store._messenger.calls.retention import Retaining
 from qim_store._messenger.calls.sending import Sending
 from qim_store._messenger.calls.unread import Unreads
 from qim_store._model import checks
-from qim_store._model.errors import (
-    Unavailable,
-)
+from qim_store._model.errors import Unavailable
 from qim_store._model.stats import Stats
 from qim_store._pipeline.lags import with_lags
 
 
-class Messenger(Sending, Reading, Unreads, Groups, Retaining):
+class Messenger(Sending, Reading, Unreads, Groups, Retaining, Erasing):
     """A chat store, scoped to one tenant. Get one from `qim_store.open`.
 
     Calls may overlap freely on the loop that opened it. A cancelled write may still take

@@ -11,7 +11,7 @@ from typing import Any, get_args
 from msgspec.structs import replace
 
 from qim_store._messenger.core import Core
-from qim_store._messenger.id_places import PARAMETERS, READS, RETURNS
+from qim_store._messenger.id_places import PARAMETERS, REGISTER_NOTHING, RETURNS
 from qim_store._messenger.messenger import Messenger
 from qim_store._messenger.translation import Argument, Translation
 from qim_store._model import checks
@@ -72,8 +72,9 @@ class NamedMessenger(Messenger):
     async def _run(
         self, name: str, translation: Translation, plain: Callable[[], Awaitable[Any]]
     ) -> Any:
-        await translation.resolve(register=name not in READS)
-        if name in READS:
+        registers = name not in REGISTER_NOTHING
+        await translation.resolve(register=registers)
+        if not registers:
             result = await plain()
             while not await translation.still_holds():
                 result = await plain()
@@ -144,5 +145,5 @@ def _translated(name: str) -> Callable[..., Awaitable[Any]]:
 _OUTGOING = [(name, optional) for name, (_, optional) in _id_parameters(Outgoing).items()]
 
 for _name, _method in inspect.getmembers(Messenger, inspect.iscoroutinefunction):
-    if not _name.startswith("_") and (_name in READS or _id_parameters(_method)):
+    if not _name.startswith("_") and (_name in REGISTER_NOTHING or _id_parameters(_method)):
         setattr(NamedMessenger, _name, _translated(_name))

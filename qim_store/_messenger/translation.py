@@ -2,7 +2,6 @@
 
 import copy
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
@@ -111,8 +110,8 @@ class Translation:
         if not checks.holds_items(value):
             raise checks.wrong_type(parameter, "an iterable of user ids", value)
         limit, id_type, names = id_places.MOST_USERS[parameter], self._names.id_type, list[bytes]()
-        users: Iterator[object] = islice(value, limit + 1)
-        async for step in steps(list(users)):  # whole, or the caller could change it meanwhile
+        users = list(islice(value, limit + 1))  # whole, or the caller could change it meanwhile
+        async for step in steps(users):
             names += [
                 spelling.name_of(id_type, f"{parameter}[{index}]", user)
                 for index, user in enumerate(step, len(names))

@@ -2,14 +2,8 @@
 
 from qim_store._messenger.core import Core
 from qim_store._model import ids, visibility
-from qim_store._model.commands import (
-    Command,
-    in_doubt,
-)
-from qim_store._model.errors import (
-    OutcomeUnknown,
-    QimError,
-)
+from qim_store._model.commands import Command, in_doubt
+from qim_store._model.errors import OutcomeUnknown, QimError
 from qim_store._model.planner import Outcome
 from qim_store._model.spelling import Id
 

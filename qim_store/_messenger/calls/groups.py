@@ -6,17 +6,10 @@ from typing import Literal
 
 from qim_store._messenger.calls.base import Calls
 from qim_store._model import checks, cursors, ids, users, visibility
-from qim_store._model.commands import (
-    ChangeMembers,
-    CreateGroup,
-)
-from qim_store._model.errors import (
-    InvalidArgument,
-)
+from qim_store._model.commands import ChangeMembers, CreateGroup
+from qim_store._model.errors import InvalidArgument
 from qim_store._model.ids import ConversationId
-from qim_store._model.results import (
-    MemberPage,
-)
+from qim_store._model.results import MemberPage
 from qim_store._model.spelling import Id
 
 
@@ -75,8 +68,8 @@ class Groups(Calls):
         scope, after = cursors.members_scope(key), -1
         if page_token is not None:
             after = int.from_bytes(core.signer.unseal("page_token", scope, page_token))
-        roster = await self._roster(key)
         actor = None if actor is None else ids.number("actor", actor)
+        roster = await self._roster(key)
         if actor is not None and not users.contains(roster, actor):
             raise visibility.not_a_member(actor, key)
         everyone = users.unpack(roster)

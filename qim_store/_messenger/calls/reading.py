@@ -8,16 +8,8 @@ from qim_store._messenger import changes, conversations, messages, sync
 from qim_store._messenger.calls.base import Calls
 from qim_store._model import checks, ids
 from qim_store._model.constants import PAGE_MAX_ITEMS
-from qim_store._model.errors import (
-    LaneNotReady,
-    PayloadTooLarge,
-)
-from qim_store._model.results import (
-    ConversationPage,
-    HistoryPage,
-    Message,
-    SyncPage,
-)
+from qim_store._model.errors import LaneNotReady, PayloadTooLarge
+from qim_store._model.results import ConversationPage, HistoryPage, Message, SyncPage
 from qim_store._model.spelling import Id
 from qim_store._pipeline.materializer import MailboxPullRequest
 

@@ -9,28 +9,13 @@ from typing import Any, cast
 
 from qim_store._messenger.calls.base import Calls
 from qim_store._model import checks, ids, views
-from qim_store._model.commands import (
-    Outgoing,
-    Revise,
-    Send,
-    in_doubt,
-    prepare_send,
-)
+from qim_store._model.commands import Outgoing, Revise, Send, in_doubt, prepare_send
 from qim_store._model.constants import SEND_MANY_MAX
-from qim_store._model.errors import (
-    OutcomeUnknown,
-    PayloadTooLarge,
-    QimError,
-)
+from qim_store._model.errors import OutcomeUnknown, PayloadTooLarge, QimError
 from qim_store._model.ids import ConversationId, MessageId
 from qim_store._model.planner import Outcome, Sent
 from qim_store._model.records import MessageRecord
-from qim_store._model.results import (
-    ClientMessageId,
-    Message,
-    RetentionClass,
-    SendAck,
-)
+from qim_store._model.results import ClientMessageId, Message, RetentionClass, SendAck
 from qim_store._model.spelling import Id
 from qim_store._pipeline.batcher import BATCH_MAX_BYTES, BATCH_MAX_ITEMS
 

@@ -2,22 +2,19 @@
 
 from collections.abc import Iterable
 
-from qim_store._messenger import conversations, inbox, messages
+from qim_store._messenger import badge, inbox, messages
 from qim_store._messenger.calls.base import Calls
 from qim_store._model import checks, ids, visibility
 from qim_store._model import users as packing
 from qim_store._model.constants import PAGE_MAX_ITEMS
 from qim_store._model.inbox import NO_MARKS
-from qim_store._model.results import (
-    InboxState,
-    StoredId,
-    Unread,
-)
+from qim_store._model.results import InboxState, StoredId, Unread
 from qim_store._model.spelling import Id
 
 
 class Unreads(Calls):
     async def unread(self, user: Id, conversation: str) -> Unread:
+        """What the user has yet to read there. The count is exact to 200."""
         user, key = self._acting(user, conversation)
         _, unread = await messages.read_state(self._core, user, key)
         return unread
@@ -37,7 +34,7 @@ class Unreads(Calls):
     async def unread_total(self, user: Id) -> Unread:
         """For the badge. Hidden conversations add nothing, and muted ones only mentions."""
         self._core.check_usable()
-        return await conversations.unread_total(self._core, self._tenant, ids.number("user", user))
+        return await badge.unread_total(self._core, self._tenant, ids.number("user", user))
 
     async def read_positions(
         self, user: Id, conversation: str, *, users: Iterable[Id] | None = None

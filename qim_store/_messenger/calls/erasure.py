@@ -1,0 +1,86 @@
+"""Deleting for good. These take no acting user: the application decides who may."""
+
+import asyncio
+from functools import partial
+from typing import cast
+
+from qim_store._messenger.calls.base import Calls
+from qim_store._messenger.commit_batches import commit_batches
+from qim_store._messenger.conversations import keys_of
+from qim_store._model import checks, ids, notes, revising, users
+from qim_store._model.commands import ChangeMembers, Delete, Hold
+from qim_store._model.constants import ID_LIMIT
+from qim_store._model.errors import Unavailable
+from qim_store._model.records import ERASURES, INBOXES, Erased, Inbox
+from qim_store._model.results import Erasure
+from qim_store._model.spelling import Id
+from qim_store._pipeline.notes import change_note
+from qim_store._pipeline.sharing import for_each
+
+_SETTLE_MAX_S = 30
+_CONVERSATIONS_AT_ONCE = 64
+
+
+class Erasing(Calls):
+    async def delete_message(self, conversation: str, seq: int) -> None:
+        """A moderator's recall, of anyone's message. Repeating it changes nothing."""
+        await self._commit(Delete(self._key(conversation), [checks.sequence("seq", seq)]), 0)
+
+    async def erase_user(self, user: Id) -> Erasure:
+        """Delete all that a user has sent, take them out of their groups, and empty their mailbox.
+
+        Shut them out first. If it fails, call it again. `purge` then removes the bytes.
+        """
+        core, tenant = self._core, self._tenant
+        core.check_usable()
+        user = ids.number("user", user)
+
+        async def stamped(before: Erased) -> Erased:
+            return Erased(max(before.at_ms, core.now_ms()))
+
+        # First, so that an import either sees this, or has put its conversation in their list.
+        key = notes.erased_key(tenant, user)
+        await change_note(core.stores.messages, key, ERASURES, Erased(), stamped)
+        await self._settle()  # so that their list has every conversation
+        erased = held = 0
+        async for keys in keys_of(core, tenant, user, _CONVERSATIONS_AT_ONCE):
+            for done in await for_each(partial(self._erase_in, user), keys):
+                erased, held = erased + done.erased, held + done.held
+
+        async def emptied(_: Inbox) -> Inbox:
+            return Inbox()
+
+        key = notes.inbox_key(tenant, user)
+        await change_note(core.stores.messages, key, INBOXES, Inbox(), emptied)
+        await self._settle()
+        await core.stores.mailboxes.truncate_before(tenant, user, ID_LIMIT - 1)
+        return Erasure(erased, held)
+
+    async def purge(self) -> None:
+        """On lsm://, rewrite all history without the bodies that are gone. Elsewhere, nothing."""
+        self._core.check_usable()
+        await self._core.stores.messages.backend.purge()
+
+    async def _settle(self) -> None:
+        try:
+            async with asyncio.timeout(_SETTLE_MAX_S):
+                await self._core.pipeline.settle()
+        except TimeoutError:
+            raise Unavailable(
+                f"delivery has not caught up in {_SETTLE_MAX_S} s; see that a handle with "
+                "workers=True or a server is running, and call this again"
+            ) from None
+
+    async def _erase_in(self, user: int, key: bytes) -> Erasure:
+        await self._commit(Hold(key), 0)  # fails an import that planned before the erasure
+        if ids.is_group(key):
+            await self._commit(ChangeMembers(key, users.pack(user), joining=False), 0)
+        erased = held = 0
+        async for seqs, _ in commit_batches(
+            self._core.stores.messages,
+            key,
+            lambda m: m.sender == user and not revising.is_erased(m),
+        ):
+            done = cast(Erasure, await self._commit(Delete(key, seqs, erasing=True), 0))
+            erased, held = erased + done.erased, held + done.held
+        return Erasure(erased, held)
