@@ -8,6 +8,7 @@ from qim_store._audit import reading, rules
 from qim_store._audit.absences import Absences, Audit
 from qim_store._audit.report import Defect, DefectKind
 from qim_store._audit.rules import Owed
+from qim_store._bulk import walking
 from qim_store._model import ids, routing, users
 from qim_store._model.records import (
     EVENTS,
@@ -70,12 +71,11 @@ class Comparison:
 
     async def _messages(self) -> AsyncGenerator[MessageRecord, None]:
         store, before = self._audit.stores.messages, self._head.last_seq + 1 if self._head else 0
-        while before > 1:
-            records = await store.scan(self._key, 0, before, _SCAN_STEP, newest_first=True)
+        steps = walking.scan(store, self._key, 0, before, newest_first=True, step=_SCAN_STEP)
+        async for records in steps:
             self._audit.report.messages += len(records)
             for record in records:
                 yield record
-            before = records[-1].seq if len(records) == _SCAN_STEP else 0
 
     async def _check(
         self, event: CommitEvent, holders: bytes, record: MessageRecord | None

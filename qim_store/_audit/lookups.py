@@ -6,15 +6,15 @@ from typing import Any
 
 from qim_store._audit import reading, rules
 from qim_store._audit.reading import Stage
+from qim_store._bulk import walking
 from qim_store._model import checks, commands, ids, routing, users, visibility
-from qim_store._model.constants import CONVERSATION_SEQ_LIMIT
 from qim_store._model.errors import CursorExpired, InvalidArgument, NotFound
 from qim_store._model.records import EVENTS, MESSAGE, MessageRecord
 from qim_store._pipeline.sharing import for_each
 from qim_store._pipeline.stores import Stores
 from qim_store.contracts import MailboxRangeQuery
 
-_SCAN_STEP, _SCAN_STEPS_MAX = 1_000, 100
+_SCAN_STEP, _SCANNED_MAX = 1_000, 100_000
 _BACKLOG_MAX = 20_000  # records looked at in one log
 
 Json = dict[str, Any]
@@ -38,7 +38,7 @@ async def mailbox(
         "shard": shard,
         "lane": lane,
         "watermark": beyond.covered_through_seq,
-        "floor": await reading.floor_of(boxes, tenant, user),
+        "floor": await walking.floor_of(boxes, tenant, user),
         "entries": [
             {
                 "mailbox_seq": entry.mailbox_seq,
@@ -158,19 +158,17 @@ async def _with_id(stores: Stores, key: bytes, message_id: str) -> MessageRecord
         wanted = b""
     if len(wanted) != 16:
         raise InvalidArgument("a message id is 32 hexadecimal digits")
-    before, name = CONVERSATION_SEQ_LIMIT, ids.conversation_id(key)
-    for _ in range(_SCAN_STEPS_MAX):
-        records = await stores.messages.scan(key, 0, before, _SCAN_STEP, newest_first=True)
+    scanned, name = 0, ids.conversation_id(key)
+    async for records in walking.scan(stores.messages, key, newest_first=True, step=_SCAN_STEP):
         for record in records:
             if record.message_id == wanted:
                 return record
-        if len(records) < _SCAN_STEP:
-            raise NotFound(f"{name} has no message with this id; it may have expired")
-        before = records[-1].seq
-    raise NotFound(
-        f"this id is not among the newest {_SCAN_STEP * _SCAN_STEPS_MAX:,} messages of {name}; "
-        "give its seq instead"
-    )
+        if (scanned := scanned + len(records)) >= _SCANNED_MAX:
+            raise NotFound(
+                f"this id is not among the newest {_SCANNED_MAX:,} messages of {name}; "
+                "give its seq instead"
+            )
+    raise NotFound(f"{name} has no message with this id; it may have expired")
 
 
 async def _stages(

@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 
 from msgspec import Struct
 
+from qim_store._bulk import walking
 from qim_store._model import dispatching, routing, users
 from qim_store._model.constants import MAILBOX_MAX_ENTRIES_LIMIT, PAGE_MAX_ITEMS
 from qim_store._model.errors import CursorExpired, ReadinessFailed, Unavailable
@@ -79,14 +80,6 @@ async def _position(stores: Stores, stage: Stage) -> int:
     return (await stores.log.bounds(OUTBOX)).first  # where an archiver with no position starts
 
 
-async def floor_of(mailboxes: MailboxStore, tenant: int, user: int) -> int:
-    try:
-        await mailboxes.range_scan(MailboxRangeQuery(tenant, user, 0, max_items=1))
-    except CursorExpired as error:
-        return error.resume_seq or 0
-    return 0
-
-
 async def whole_mailbox(mailboxes: MailboxStore, tenant: int, user: int) -> Kept:
     entries: list[MailboxEntry] = []
     after: int | None = 0
@@ -108,7 +101,7 @@ async def whole_mailbox(mailboxes: MailboxStore, tenant: int, user: int) -> Kept
     if not has_floor:
         return Kept(0, entries)
     # Read last, so that it covers all that the pages lacked.
-    floor = await floor_of(mailboxes, tenant, user)
+    floor = await walking.floor_of(mailboxes, tenant, user)
     return Kept(floor, [entry for entry in entries if entry.mailbox_seq > floor])
 
 

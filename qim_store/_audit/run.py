@@ -6,9 +6,8 @@
 4. Messages. They are stored before their entries, so every entry's can be found now.
 """
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
-from typing import TypeVar
 
 from qim_store._audit import reading, rules
 from qim_store._audit.absences import Audit
@@ -16,6 +15,7 @@ from qim_store._audit.comparison import Comparison
 from qim_store._audit.reading import Kept, Stage
 from qim_store._audit.report import Defect, DefectKind, Report
 from qim_store._audit.spill import UNREADABLE, Spill
+from qim_store._bulk.walking import few_at_a_time, pages
 from qim_store._model import moves
 from qim_store._model.errors import CorruptEntry, ReadinessFailed
 from qim_store._model.records import Head
@@ -24,10 +24,6 @@ from qim_store._pipeline.rosters import Rosters
 from qim_store._pipeline.sharing import for_each
 from qim_store._pipeline.stores import Stores
 from qim_store.contracts import OUTBOX, unbroken
-
-T = TypeVar("T")
-Item = TypeVar("Item")
-
 
 _PAGE = 512
 _AT_ONCE = 8
@@ -65,7 +61,7 @@ async def _read_heads(run: Audit, grace_ms: int) -> None:
             loaded = await messages.load(keys, [])
         except CorruptEntry as error:
             if len(keys) > 1:
-                await _few_at_a_time(lambda key: load([key]), keys)
+                await few_at_a_time(lambda key: load([key]), keys, _AT_ONCE)
             else:
                 run.report.add(Defect(DefectKind.DAMAGE, str(error), conversation=keys[0]))
                 await run.spill.set_heads([(keys[0], _DAMAGED)])
@@ -79,7 +75,7 @@ async def _read_heads(run: Audit, grace_ms: int) -> None:
         heads = zip(keys, loaded.heads, strict=True)
         await run.spill.set_heads([(key, head) for key, head in heads if head])
 
-    async for keys in _pages(messages.list_conversations):
+    async for keys in pages(messages.list_conversations, _PAGE):
         await run.spill.add_conversations(keys)
     async for page in _conversations(run.spill):
         await load([key for key, _ in page])
@@ -109,7 +105,9 @@ async def _read_backlogs(run: Audit, grace_ms: int) -> None:
     await read(Stage("fanout"))
     shards = range(run.stores.mailboxes.shards)
     stages = [Stage(kind, shard) for kind in ("mailbox", "sessions") for shard in shards]
-    await _few_at_a_time(read, stages + ([Stage("archiver")] if run.stores.archiving else []))
+    if run.stores.archiving:
+        stages.append(Stage("archiver"))
+    await few_at_a_time(read, stages, _AT_ONCE)
     run.report.pending = await run.spill.count_waiting()
 
 
@@ -136,7 +134,7 @@ async def _read_mailboxes(run: Audit) -> None:
                 report.add(defect)
         step.clear()
 
-    async for owners in _pages(boxes.list_mailboxes):
+    async for owners in pages(boxes.list_mailboxes, _PAGE):
         await spill.add_mailboxes(owners)
     after = -1, -1
     while page := await spill.mailboxes(after, _PAGE):
@@ -161,17 +159,7 @@ async def _compare(run: Audit) -> None:
     async for page in _conversations(run.spill):
         readable = [(key, due) for key, due in page if due != _DAMAGED]
         heads = await run.stores.messages.heads([key for key, _ in readable])
-        await _few_at_a_time(compare, list(zip(readable, heads, strict=True)))
-
-
-async def _pages(
-    listing: Callable[[bytes | None, int], Awaitable[tuple[Sequence[T], bytes | None]]],
-) -> AsyncIterator[Sequence[T]]:
-    items, token = await listing(None, _PAGE)
-    yield items
-    while token is not None:
-        items, token = await listing(token, _PAGE)
-        yield items
+        await few_at_a_time(compare, zip(readable, heads, strict=True), _AT_ONCE)
 
 
 async def _conversations(spill: Spill) -> AsyncIterator[list[tuple[bytes, Head]]]:
@@ -179,13 +167,3 @@ async def _conversations(spill: Spill) -> AsyncIterator[list[tuple[bytes, Head]]
     while page := await spill.conversations(after, _PAGE):
         after = page[-1][0]
         yield page
-
-
-async def _few_at_a_time(work: Callable[[Item], Awaitable[None]], items: Sequence[Item]) -> None:
-    left = iter(items)
-
-    async def drain(_: int) -> None:
-        for item in left:
-            await work(item)
-
-    await for_each(drain, range(_AT_ONCE))

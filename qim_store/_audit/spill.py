@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
 from qim_store._audit.rules import Oldest, Place
+from qim_store._bulk import scratch
 from qim_store._model import users
 from qim_store._model.constants import MIB
-from qim_store._model.errors import Unavailable
 from qim_store._model.records import MEMBERSHIP, MESSAGE, CommitEvent, Head
 from qim_store.contracts import MailboxEntry
 
@@ -19,19 +19,16 @@ Row = tuple[Any, ...]
 
 UNREADABLE = -1  # for a floor or a version
 
+_CACHE_MIB = 16
 _STEP_MAX_BYTES = MIB // 4
 _LOOK_BACK_SHARDS, _LOOK_BACK_ENTRIES = 2, 4_096
 
 # `back` is the sequence negated, so that an index gives the newest first.
 _SCHEMA = """
-PRAGMA journal_mode = OFF;
-PRAGMA temp_store = FILE;
-PRAGMA cache_size = -16384;
 CREATE TABLE conversations (key PRIMARY KEY, version, last_seq) WITHOUT ROWID;
 CREATE TABLE mailboxes (tenant, user, floor, PRIMARY KEY (tenant, user)) WITHOUT ROWID;
 CREATE TABLE waiting (key, id, stream, seq, kind, PRIMARY KEY (key, id, stream)) WITHOUT ROWID;
 CREATE TABLE entries (key, back, payload, user, version, sequenced, id, shard, position);
-BEGIN;
 """
 _INDEXES = (
     "CREATE INDEX by_conversation ON entries (key, back, payload, user)",
@@ -61,11 +58,10 @@ class Spill:
     """One thread does all its work, off the event loop."""
 
     def __init__(self) -> None:
+        self._db = scratch.connect(_SCHEMA, _CACHE_MIB)
         self._thread = ThreadPoolExecutor(1, "qim audit")
-        self._db = sqlite3.connect("", isolation_level=None, check_same_thread=False)
 
     async def __aenter__(self) -> Self:
-        await self.run(lambda: self._db.executescript(_SCHEMA))
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -75,12 +71,8 @@ class Spill:
         await asyncio.shield(asyncio.wrap_future(closing))
 
     async def run(self, work: Callable[[], T]) -> T:
-        try:
+        with scratch.translating_failures():
             return await asyncio.get_running_loop().run_in_executor(self._thread, work)
-        except sqlite3.OperationalError as error:
-            raise Unavailable(
-                f"the audit's temporary file failed ({error}); set TMPDIR to a directory with room"
-            ) from error
 
     async def add_conversations(self, keys: Sequence[bytes]) -> None:
         await self._each("INSERT OR IGNORE INTO conversations VALUES (?, 0, 0)", zip(keys))

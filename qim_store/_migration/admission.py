@@ -8,9 +8,9 @@ from urllib.parse import unquote
 from msgspec import Struct
 from msgspec.structs import replace
 
+from qim_store._bulk import walking
 from qim_store._messenger import backends
 from qim_store._messenger.options import Settings
-from qim_store._migration import walking
 from qim_store._model.cursors import SECRET_FACT
 from qim_store._model.errors import ConfigError, NotFound
 from qim_store._model.moves import MIGRATION_FACT, MIGRATIONS, Migration
@@ -95,12 +95,19 @@ async def _is_used(backend: Backend) -> bool:
     for store in backend.stores:
         if isinstance(store, CommitLog) and (await store.bounds(OUTBOX)).end:
             return True
-        if isinstance(store, MailboxStore) and await walking.has_any(store.list_mailboxes):
+        if isinstance(store, MailboxStore) and await _has_any(store.list_mailboxes):
             return True
         if isinstance(store, MessageStore):
             for listing in store.list_conversations, store.list_notes:
-                if await walking.has_any(listing):
+                if await _has_any(listing):
                     return True
+    return False
+
+
+async def _has_any(listing: walking.Listing[object]) -> bool:
+    async for page in walking.pages(listing):
+        if page:
+            return True
     return False
 
 

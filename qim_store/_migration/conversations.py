@@ -10,10 +10,10 @@ from itertools import groupby
 from msgspec import Struct
 from msgspec.structs import replace
 
-from qim_store._migration import walking
+from qim_store._bulk import walking
+from qim_store._migration import guards, reading
 from qim_store._migration.job import Job
 from qim_store._model import users
-from qim_store._model.errors import Conflict
 from qim_store._model.records import HOLD
 from qim_store._model.visibility import NO_HEAD
 from qim_store._pipeline.sharing import for_each
@@ -69,8 +69,8 @@ async def _commits(job: Job, key: bytes, head: Head, copied: Head) -> AsyncItera
             version,
             after,
             [event],
-            walking.unexpired(part.messages, now_ms),
-            await walking.claims(job.source.messages, part.messages, now_ms),
+            reading.unexpired(part.messages, now_ms),
+            await reading.claims(job.source.messages, part.messages, now_ms),
             part.transition,
             part.transition_users,
         )
@@ -81,12 +81,12 @@ async def _parts(job: Job, key: bytes, after: int, head: Head) -> AsyncIterator[
     source = job.source.messages
     changes = groupby(job.spill.transitions(key, after), lambda row: row[:3])
     for (seq, joined, activity), rows in changes:
-        async for step in walking.messages(source, key, after, seq):
+        async for step in walking.whole_messages(source, key, after, seq):
             yield _Part(step[-1].seq, step)
         changed = users.pack(*(row[3] for row in rows))
         yield _Part(seq, (), Transition(seq, bool(joined), activity), changed)
         after = seq
-    async for step in walking.messages(source, key, after, head.last_seq + 1):
+    async for step in walking.whole_messages(source, key, after, head.last_seq + 1):
         yield _Part(step[-1].seq, step)
 
 
@@ -105,5 +105,5 @@ async def _store(job: Job, commits: list[Commit], keep_hot_ms: int) -> None:
         stamps = [(m.conversation, m.seq, m.stamp) for own in commits for m in own.messages]
         await hot.mark_archived(stamps, now_ms)
     if not all(await hot.commit(commits, now_ms)):
-        raise Conflict("something else is writing to the destination; stop it, and run this again")
+        raise guards.other_writer()
     await hot.confirm([event for commit in commits for event in commit.events])

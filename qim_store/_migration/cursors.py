@@ -6,13 +6,13 @@ there. So a fault in the copy's mapping can't vouch for itself.
 
 from collections import Counter
 
-from qim_store._audit.reading import floor_of
-from qim_store._migration import walking
+from qim_store._bulk import walking
+from qim_store._migration import reading
 from qim_store._migration.job import Job
 from qim_store._model import ids, moves
 from qim_store._model.cursors import NO_TOKEN
 from qim_store._pipeline.lineage import Lineage
-from qim_store.contracts import OUTBOX, CommitLog, MailboxRangeQuery, MailboxStore
+from qim_store.contracts import OUTBOX, CommitLog, MailboxStore
 
 _USERS_IN_A_SHARD = 8
 _CHANGES = 32
@@ -33,7 +33,7 @@ class Trial:
             return True
         self._tried[shard] += 1
         past = await self._old.moves()
-        seqs = [entry.mailbox_seq async for entry in walking.entries(old, owner, floor)]
+        seqs = [entry.mailbox_seq async for entry in reading.entries(old, owner, floor)]
         for seq in {*seqs[:1], *seqs[len(seqs) // 2 :][:1], *seqs[-1:]}:
             epoch, offset = ids.split_mailbox_seq(seq)
             if epoch < moves.live_epoch(past):
@@ -41,7 +41,7 @@ class Trial:
             else:
                 token = await self._source.log.stretch_token(shard, offset) or NO_TOKEN
             moved = await self._new.mailbox_position(*owner, seq, token)
-            if moved is None or moved < await floor_of(new, *owner):
+            if moved is None or moved < await walking.floor_of(new, *owner):
                 return False
             if await _entry_after(old, owner, seq) != await _entry_after(new, owner, moved):
                 return False
@@ -68,11 +68,8 @@ class Trial:
 
 
 async def _entry_after(store: MailboxStore, owner: walking.Owner, seq: int) -> bytes | None:
-    while True:
-        page = await store.range_scan(MailboxRangeQuery(*owner, seq, 1))
-        if page.entries or not page.has_more:
-            return page.entries[0].payload if page.entries else None
-        seq = page.covered_through_seq
+    entry = await anext(reading.entries(store, owner, seq, step=1), None)
+    return None if entry is None else entry.payload
 
 
 async def _change_at(log: CommitLog, offset: int) -> list[bytes]:

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 
 from msgspec.structs import replace
 
-from qim_store._migration import walking
+from qim_store._migration import reading
 from qim_store._model.cursors import SECRET_FACT, STRETCH_TOKEN_BYTES
 from qim_store._model.errors import ConfigError, Conflict, QimError, StoreLocked
 from qim_store._model.moves import MIGRATION_FACT, MIGRATIONS, Migration
@@ -23,7 +23,7 @@ _PENDING = encode(Migration(b"", 0, b""))
 async def check_stopped(source: Stores) -> None:
     """A handle that neither runs workers nor writes holds no lease, and can't be seen."""
     registry, shards = source.registry, range(source.mailboxes.shards)
-    names = ["fanout", "housekeeping", "archiver", *await walking.clock_windows(registry)]
+    names = ["fanout", "housekeeping", "archiver", *await reading.clock_windows(registry)]
     names += [f"{kind}/{shard}" for kind in ("mailbox", "sessions") for shard in shards]
     if any(await registry.leases(names)) or await registry.attend(os.urandom(IDENTITY_BYTES), 0):
         raise StoreLocked(
@@ -81,6 +81,10 @@ async def finish(target: Stores, migration: Migration) -> None:
     done = encode(replace(migration, finished=True))
     if not await target.registry.swap_fact(MIGRATION_FACT, encode(migration), done):
         raise Conflict("another migration has changed the destination; start again with a new one")
+
+
+def other_writer() -> Conflict:
+    return Conflict("something else is writing to the destination; stop it, and run this again")
 
 
 def source_changed() -> Conflict:

@@ -9,7 +9,7 @@ from itertools import groupby
 
 from blake3 import blake3
 
-from qim_store._migration import walking
+from qim_store._bulk import walking
 from qim_store._migration.job import Job
 from qim_store._migration.spill import Row
 from qim_store._model import ids

@@ -6,14 +6,12 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
-from qim_store._model.errors import Unavailable
+from qim_store._bulk.scratch import scratch
 
 Row = tuple[Any, ...]
 
 # Each table is kept in the order that it is read in, so no query stalls the event loop to sort.
 _SCHEMA = """
-PRAGMA journal_mode = OFF;
-PRAGMA cache_size = -32768;
 CREATE TABLE conversations (key PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE notes (key PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE users (tenant, user, PRIMARY KEY (tenant, user)) WITHOUT ROWID;
@@ -25,7 +23,6 @@ CREATE TABLE payloads (old_shard, seq, payload, PRIMARY KEY (old_shard, seq)) WI
 CREATE TABLE postings (
     shard, old_shard, seq, tenant, user, PRIMARY KEY (shard, old_shard, seq, tenant, user)
 ) WITHOUT ROWID;
-BEGIN;
 """
 _POSTINGS = """
 SELECT old_shard, seq, tenant, user, payload FROM postings LEFT JOIN payloads USING (old_shard, seq)
@@ -71,14 +68,5 @@ class Spill:
 
 @contextmanager
 def temporary_spill() -> Iterator[Spill]:
-    db = sqlite3.connect("", isolation_level=None)
-    try:
-        db.executescript(_SCHEMA)
+    with scratch(_SCHEMA) as db:
         yield Spill(db)
-    except sqlite3.OperationalError as error:
-        raise Unavailable(
-            f"the migration's temporary file failed ({error}); point SQLITE_TMPDIR at a disk "
-            "with room, and run it again"
-        ) from error
-    finally:
-        db.close()

@@ -1,10 +1,10 @@
 """Copies what can simply be written again: facts, notes, conversation sets and read positions."""
 
-from qim_store._migration import walking
+from qim_store._bulk import walking
+from qim_store._migration import guards, reading
 from qim_store._migration.job import Job
 from qim_store._model import users
 from qim_store._model.cursors import SECRET_FACT
-from qim_store._model.errors import Conflict
 from qim_store._model.records import encode
 from qim_store._pipeline.retention import ProgressMark
 from qim_store.contracts import ShardRegistry
@@ -14,7 +14,7 @@ _PROGRESS_MARK = "progress-mark"
 
 async def portable_facts(registry: ShardRegistry) -> dict[str, bytes]:
     """The rest name a store's own parts, or offsets in its own log."""
-    facts, secret = await walking.clock_windows(registry), await registry.fact(SECRET_FACT)
+    facts, secret = await reading.clock_windows(registry), await registry.fact(SECRET_FACT)
     return facts if secret is None else facts | {SECRET_FACT: secret}
 
 
@@ -29,14 +29,14 @@ async def copy_facts(job: Job) -> None:
 
 async def copy_notes(job: Job) -> None:
     source, target = job.source.messages, job.target.messages
-    steps = job.spill.keys("notes", walking.NOTES_IN_A_STEP)
+    steps = job.spill.keys("notes", reading.NOTES_IN_A_STEP)
     for keys in job.tracked("copying notes", "notes", steps):
         rows = zip(keys, await target.notes(keys), await source.notes(keys), strict=True)
         swaps = [
             (key, None, value) for key, old, value in rows if old is None and value is not None
         ]
         if swaps and not all(await target.swap_notes(swaps)):
-            raise Conflict("something else is writing to the destination; stop it, and run again")
+            raise guards.other_writer()
 
 
 async def copy_sessions(job: Job) -> None:

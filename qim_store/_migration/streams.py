@@ -2,7 +2,8 @@
 
 from msgspec.structs import replace
 
-from qim_store._migration import walking
+from qim_store._bulk import walking
+from qim_store._migration import reading
 from qim_store._migration.job import Job
 from qim_store._model import moves
 from qim_store._model.constants import MIB
@@ -46,11 +47,11 @@ async def copy_outbox(job: Job) -> None:
     source, target = job.source.log, job.target.log
     old = await _describe(source, OUTBOX)
     present = 0
-    async for _ in walking.outbox(target):  # an append that failed has left a prefix
+    async for _ in reading.outbox(target):  # an append that failed has left a prefix
         present += 1
     batch: list[bytes] = []
     size = 0
-    async for offset, record in walking.outbox(source):
+    async for offset, record in reading.outbox(source):
         if (present := present - 1) < 0:
             batch.append(record)
             size += len(record)
@@ -69,8 +70,8 @@ async def copy_outbox(job: Job) -> None:
 async def _runs(source: CommitLog, target: CommitLog) -> tuple[tuple[int, int, int], ...]:
     """Either log may have gaps, and an append doesn't say where its records went."""
     runs: list[tuple[int, int, int]] = []
-    copies = walking.outbox(target)
-    async for old, _ in walking.outbox(source):
+    copies = reading.outbox(target)
+    async for old, _ in reading.outbox(source):
         new, _ = await anext(copies, (0, b""))  # verification reports one that is missing
         old_start, new_start, count = runs[-1] if runs else (0, 0, 0)
         if count and (old, new) == (old_start + count, new_start + count):

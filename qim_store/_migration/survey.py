@@ -7,8 +7,8 @@ from functools import partial
 from blake3 import blake3
 from msgspec import Struct
 
-from qim_store._audit.reading import floor_of
-from qim_store._migration import walking
+from qim_store._bulk import walking
+from qim_store._migration import reading
 from qim_store._migration.job import Job
 from qim_store._migration.spill import Spill
 from qim_store._model import ids
@@ -81,7 +81,7 @@ async def take(job: Job) -> Survey:
         seq_floor = max(seq_floor, loaded.seq_floor)
         digest.update(encode((keys, loaded.heads)))
         await walking.few_at_a_time(partial(_read_members, job), keys)
-    for keys in spill.keys("notes", walking.NOTES_IN_A_STEP):
+    for keys in spill.keys("notes", reading.NOTES_IN_A_STEP):
         digest.update(encode((keys, await source.messages.notes(keys))))
     return Survey(digest.digest(16), seq_floor)
 
@@ -98,10 +98,10 @@ async def read_mailboxes(job: Job) -> set[tuple[int, int]]:
             used.add((old, ids.split_mailbox_seq(seq)[0]))
             spill.add("postings", [(new, old, seq, *owner)])
 
-        if floor := await floor_of(boxes, *owner):
+        if floor := await walking.floor_of(boxes, *owner):
             post(floor)
             spill.add("floors", [(*owner, floor)])
-        async for entry in walking.entries(boxes, owner, floor):
+        async for entry in reading.entries(boxes, owner, floor):
             post(entry.mailbox_seq)
             spill.add("payloads", [(old, entry.mailbox_seq, entry.payload)])
 

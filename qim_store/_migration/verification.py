@@ -4,16 +4,13 @@ from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from typing import TypeVar
 
-from blake3 import blake3
-
-from qim_store._audit.reading import floor_of
-from qim_store._migration import conversations, state, survey, walking
+from qim_store._bulk import walking
+from qim_store._migration import conversations, reading, state, survey
 from qim_store._migration.cursors import Trial
 from qim_store._migration.job import Job
 from qim_store._model import ids
 from qim_store._model.moves import OldStream
-from qim_store._model.records import encode
-from qim_store.contracts import OUTBOX, MessageRecord, MessageStore
+from qim_store.contracts import OUTBOX, MessageRecord
 
 T = TypeVar("T")
 
@@ -27,7 +24,7 @@ async def verify(job: Job, streams: Sequence[OldStream], seq_floor: int) -> None
     steps = spill.keys("conversations", walking.STEP)
     for keys in job.tracked("verifying conversations", "conversations", steps):
         await _conversations(job, keys, seq_floor)
-    for keys in spill.keys("notes", walking.NOTES_IN_A_STEP):
+    for keys in spill.keys("notes", reading.NOTES_IN_A_STEP):
         notes = await source.messages.notes(keys), await target.messages.notes(keys)
         report.notes += len(keys)
         for _ in filter(lambda pair: pair[0] != pair[1], zip(*notes, strict=True)):
@@ -55,8 +52,10 @@ async def _conversations(job: Job, keys: Sequence[bytes], seq_floor: int) -> Non
 
     async def compare(key: bytes) -> None:
         await _messages(job, key)
-        if ids.is_group(key) and await _members(source, key) != await _members(target, key):
-            report.differ(f"the members of {_name(key)}")
+        if ids.is_group(key):
+            old, new = [await walking.changes_of_members(store, key) for store in (source, target)]
+            if old != new:
+                report.differ(f"the members of {_name(key)}")
 
     await walking.few_at_a_time(compare, keys)
 
@@ -65,8 +64,8 @@ async def _messages(job: Job, key: bytes) -> None:
     source, target, report = job.source.messages, job.target.messages, job.report
 
     async def originals() -> AsyncIterator[MessageRecord]:
-        async for step in walking.messages(source, key):
-            if claims := await walking.claims(source, step, job.now_ms()):
+        async for step in walking.whole_messages(source, key):
+            if claims := await reading.claims(source, step, job.now_ms()):
                 report.idempotency_keys += len(claims)
                 copies = (await target.load([], list(claims))).claims
                 for claim, copy in zip(claims.values(), copies, strict=True):
@@ -76,12 +75,12 @@ async def _messages(job: Job, key: bytes) -> None:
                 yield record
 
     ours = originals()
-    theirs = (record async for step in walking.messages(target, key) for record in step)
+    theirs = (record async for step in walking.whole_messages(target, key) for record in step)
     old, new = await anext(ours, None), await anext(theirs, None)
     while present := [record for record in (old, new) if record is not None]:
         seq = min(record.seq for record in present)
         here = [record for record in present if record.seq == seq]
-        if walking.unexpired(here, job.now_ms()):  # a store may or may not show an expired one
+        if reading.unexpired(here, job.now_ms()):  # a store may or may not show an expired one
             report.messages += 1
             if old != new:
                 report.differ(f"message {seq} in {_name(key)}")
@@ -89,15 +88,6 @@ async def _messages(job: Job, key: bytes) -> None:
             old = await anext(ours, None)
         if new is not None and new.seq == seq:
             new = await anext(theirs, None)
-
-
-async def _members(store: MessageStore, key: bytes) -> dict[int, bytes]:
-    """For each user, a digest of their transitions."""
-    return {
-        user: blake3(encode(list(transitions))).digest(16)
-        async for page in walking.pages(partial(store.list_transitions, key))
-        for user, transitions in page
-    }
 
 
 async def _user(job: Job, streams: Sequence[OldStream], trial: Trial, owner: walking.Owner) -> None:
@@ -110,12 +100,12 @@ async def _user(job: Job, streams: Sequence[OldStream], trial: Trial, owner: wal
 
     moved = streams[source.mailboxes.shard_of(*owner)].new_position
     # The source's may have risen since it was copied, if its backend expires entries by itself.
-    floor = await floor_of(source.mailboxes, *owner)
-    if await floor_of(target.mailboxes, *owner) != moved(job.spill.floor(owner)):
+    floor = await walking.floor_of(source.mailboxes, *owner)
+    if await walking.floor_of(target.mailboxes, *owner) != moved(job.spill.floor(owner)):
         report.differ(f"the mailbox floor of {name}")
         return
-    old = walking.entries(source.mailboxes, owner, floor)
-    new = walking.entries(target.mailboxes, owner, moved(floor))
+    old = reading.entries(source.mailboxes, owner, floor)
+    new = reading.entries(target.mailboxes, owner, moved(floor))
     is_same, count = await _compare(
         ((moved(entry.mailbox_seq), entry.payload) async for entry in old),
         ((entry.mailbox_seq, entry.payload) async for entry in new),
@@ -128,7 +118,7 @@ async def _user(job: Job, streams: Sequence[OldStream], trial: Trial, owner: wal
 
 
 async def _outbox(job: Job, trial: Trial) -> None:
-    logs = map(walking.outbox, (job.source.log, job.target.log))
+    logs = map(reading.outbox, (job.source.log, job.target.log))
     is_same, job.report.changes = await _compare(*((r async for _, r in own) for own in logs))
     bounds = await job.target.log.bounds(OUTBOX)
     if not is_same or bounds.checkpoint != bounds.end:

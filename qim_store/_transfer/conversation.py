@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
+from qim_store._bulk import walking
+from qim_store._bulk.walking import StoredChange
 from qim_store._model import ids, users
 from qim_store._model.constants import KIB
 from qim_store._model.records import GONE, Head, MessageRecord
 from qim_store._transfer import membership
 from qim_store._transfer.drafts import Draft, Group
-from qim_store._transfer.membership import StoredChange
 from qim_store._transfer.placing import Placement, Position, Row
 from qim_store._transfer.staging import decode_chat, decode_item
 from qim_store.contracts import MessageStore
@@ -18,7 +19,6 @@ from qim_store.contracts import MessageStore
 COMMIT_MAX_ITEMS = 512
 
 _COMMIT_MAX_BYTES = 112 * KIB
-_SCAN_STEP = 256
 _NEXT = """
 SELECT rank, line, item, stored.seq IS NOT NULL FROM items LEFT JOIN stored USING (chat, message_id)
 WHERE chat = ? AND (rank, line) > (?, ?) ORDER BY rank, line LIMIT ?
@@ -94,20 +94,18 @@ class Conversation:
         return self._value("SELECT seq FROM stored WHERE chat = ? AND message_id = ?", message_id)
 
     def everyone(self) -> bytes:
-        """All who were ever in it, packed."""
-        if not ids.is_group(self.key):
-            return ids.packed_participants(self.key)
-        return users.normalize(b"".join(change.users for change in self.changes))
+        return membership.everyone(self.key, self.changes)
 
     async def catch_up(self, store: MessageStore, head: Head) -> None:
         """Learn what other writers, and earlier imports, have stored. It must be durable."""
         if head.membership_version != self.head.membership_version:
             self.changes, self.members = [], b""
-            for change in await membership.changes_of(store, self.key, head.membership_version):
+            for change in await walking.changes_of_members(
+                store, self.key, head.membership_version
+            ):
                 self._add_change(change)
         after, before = self.head.last_seq, head.last_message_seq + 1
-        while before - after > 1:
-            records = await store.scan(self.key, after, before, _SCAN_STEP, newest_first=False)
+        async for records in walking.scan(store, self.key, after, before):
             for record in records:
                 own = self.db.execute(_IN_FILE, (self.id, record.message_id)).fetchone()
                 self.has_others |= own is None
@@ -115,7 +113,6 @@ class Conversation:
                     self.last_live_seq = record.seq
                 self.keeps_seqs &= own == (record.seq,)
                 self._remember([record], is_own=own is not None)
-            after = records[-1].seq if len(records) == _SCAN_STEP else before
         self.head = head
 
     def accept(self, placement: Placement, head: Head) -> None:

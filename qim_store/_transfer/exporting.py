@@ -5,30 +5,31 @@ Each conversation is cut at the head that was read first, so all that its lines 
 
 import sqlite3
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from msgspec import Struct
 
+from qim_store._bulk import walking
+from qim_store._bulk.scratch import scratch
+from qim_store._bulk.walking import StoredChange
 from qim_store._messenger.messages import accesses_of
-from qim_store._model import ids, inbox, notes, users, views, visibility
+from qim_store._model import ids, inbox, notes, users, visibility
 from qim_store._model.constants import MIB
 from qim_store._model.errors import NotFound
 from qim_store._model.records import INBOXES, POLICIES, Head, MessageRecord, Policy
 from qim_store._pipeline.stores import Stores
 from qim_store._transfer import lines, membership, rendering
-from qim_store._transfer.membership import StoredChange
 from qim_store._transfer.naming import Naming
 from qim_store._transfer.rendering import Where
-from qim_store._transfer.scratch import scratch
 from qim_store.contracts import unbroken
 
 _STEP = 256
 _BODIES_AT_ONCE = 16 * MIB
 _SCHEMA = """
 CREATE TABLE chats (key PRIMARY KEY, last_seq) WITHOUT ROWID;
-CREATE TABLE notes (key PRIMARY KEY) WITHOUT ROWID;
+CREATE TABLE policies (key PRIMARY KEY) WITHOUT ROWID;
+CREATE TABLE inboxes (key PRIMARY KEY) WITHOUT ROWID;
 """
-_Listing = Callable[[bytes | None, int], Awaitable[tuple[Sequence[bytes], bytes | None]]]
 
 
 class Scope(Struct, frozen=True):
@@ -74,7 +75,7 @@ class _Export:
         header = lines.Header(version=lines.VERSION, ids=self._naming.kind, sealed=True)
         header.user = scope.user
         self._write(lines.encode_lines([header]))
-        for (key,) in self._db.execute("SELECT key FROM notes WHERE key >= ?", (notes.POLICY,)):
+        for (key,) in self._db.execute("SELECT key FROM policies"):
             await self._policy(key)
         (total,), done, keys = self._db.execute("SELECT count(*) FROM chats").fetchone(), 0, [b""]
         query = "SELECT key FROM chats WHERE key > ? ORDER BY key LIMIT ?"
@@ -83,7 +84,7 @@ class _Export:
                 if head is not None:
                     await self._conversation(key, head)
                 progress(done := done + 1, total)
-        for (key,) in self._db.execute("SELECT key FROM notes WHERE key < ?", (notes.POLICY,)):
+        for (key,) in self._db.execute("SELECT key FROM inboxes"):
             await self._inbox(key, is_whole=scope.conversation is None)
         self._write(lines.encode_lines([lines.End(records=self._counts["records"])]))
         return self._counts
@@ -92,33 +93,30 @@ class _Export:
         tenant, is_narrow = scope.tenant or 0, (scope.conversation, scope.user) != (None, None)
         prefix = tenant.to_bytes(8) if is_narrow or scope.tenant is not None else b""
         if scope.user is None:
-            # A policy governs conversations that a narrow file lacks.
-            kinds = [notes.INBOX] if is_narrow else [notes.INBOX, notes.POLICY]
-            await self._list("notes", self._store.list_notes, tuple(k + prefix for k in kinds))
+            tables = {"inboxes": notes.INBOX + prefix}
+            if not is_narrow:  # a policy governs conversations that a narrow file lacks
+                tables["policies"] = notes.POLICY + prefix
+            await self._list(self._store.list_notes, tables)
         else:
             name = lines.id_text(self._naming.kind, "the user", scope.user)
             (self._user,) = await self._naming.numbers(tenant, False, [name], register=False)
-            self._add("notes", [notes.inbox_key(tenant, self._user)])
+            self._add("inboxes", [notes.inbox_key(tenant, self._user)])
         if scope.conversation is not None:
             key = await self._naming.conversation(tenant, scope.conversation)
             if (await self._store.heads([key]))[0] is None:
                 raise NotFound(f"tenant {tenant} has no conversation {scope.conversation}")
             self._add("chats", [key])
         elif self._user is not None:
-            after = None
-            while keys := await self._sessions.conversations(tenant, self._user, after, _STEP):
+            async for keys in walking.conversation_set(self._sessions, (tenant, self._user)):
                 self._add("chats", keys)
-                after = keys[-1]
         else:
-            await self._list("chats", self._store.list_conversations, (prefix,))
+            await self._list(self._store.list_conversations, {"chats": prefix})
 
-    async def _list(self, table: str, listing: _Listing, prefixes: tuple[bytes, ...]) -> None:
-        token = None
-        while True:
-            keys, token = await listing(token, 4 * _STEP)
-            self._add(table, [key for key in keys if key.startswith(prefixes)])
-            if token is None:
-                return
+    async def _list(self, listing: walking.Listing[bytes], tables: dict[str, bytes]) -> None:
+        """Each table takes the keys that have its prefix."""
+        async for keys in walking.pages(listing, 4 * _STEP):
+            for table, prefix in tables.items():
+                self._add(table, [key for key in keys if key.startswith(prefix)])
 
     def _add(self, table: str, keys: Sequence[bytes]) -> None:
         self._db.executemany(f"INSERT OR IGNORE INTO {table} (key) VALUES (?)", zip(keys))
@@ -130,10 +128,13 @@ class _Export:
     async def _policy(self, key: bytes) -> None:
         (stored,) = await self._store.notes([key])
         if stored and (own := POLICIES.one(stored)) != Policy():
-            tenant, kept = _tenant(int.from_bytes(key[1:])), (own.default_ms, own.custom_ms)
-            self._emit(
-                [lines.PolicyLine(**tenant, default_ms=kept[0], custom_ms=kept[1], held=own.held)]
+            line = lines.PolicyLine(
+                **_tenant(int.from_bytes(key[1:])),
+                default_ms=own.default_ms,
+                custom_ms=own.custom_ms,
+                held=own.held,
             )
+            self._emit([line])
 
     async def _where(self, key: bytes) -> Where:
         tenant = ids.tenant_of(key)
@@ -145,10 +146,9 @@ class _Export:
 
     async def _conversation(self, key: bytes, head: Head) -> None:
         tenant, changes = ids.tenant_of(key), list[StoredChange]()
-        everyone = ids.packed_participants(key)
         if ids.is_group(key):
-            changes = await membership.changes_of(self._store, key, head.membership_version)
-            everyone = users.normalize(b"".join(change.users for change in changes))
+            changes = await walking.changes_of_members(self._store, key, head.membership_version)
+        everyone = membership.everyone(key, changes)
         access = None
         if self._user is not None:
             if not users.contains(everyone, self._user):
@@ -188,33 +188,16 @@ class _Export:
         self._db.execute("UPDATE chats SET last_seq = ? WHERE key = ?", (head.last_seq, key))
         self._counts["conversations"] += 1
 
-    async def _messages(
+    def _messages(
         self, key: bytes, head: Head, access: visibility.Access | None
     ) -> AsyncIterator[list[MessageRecord]]:
-        """Whole records, a bounded size at a time."""
-        after, before = 0, head.last_message_seq + 1
-        while before - after > 1:
-            records = await self._store.scan(key, after, before, _STEP, newest_first=False)
-            after = records[-1].seq if len(records) == _STEP else before
-            step, size = list[MessageRecord](), 0
-            for record in records:
-                if access is None or access.sees(record.seq) or record.sender == self._user:
-                    step.append(record)
-                    size += record.body_size
-                if step and (size >= _BODIES_AT_ONCE or record is records[-1]):
-                    yield await self._with_bodies(step)
-                    step, size = [], 0
+        def is_wanted(record: MessageRecord) -> bool:
+            return access is None or access.sees(record.seq) or record.sender == self._user
 
-    async def _with_bodies(self, records: list[MessageRecord]) -> list[MessageRecord]:
-        if not (brief := [record for record in records if record.body is None]):
-            return records
-        whole = await self._store.get([(r.conversation, r.seq) for r in brief], bodies=True)
-        found: dict[int, MessageRecord | None] = {record.seq: record for record in records}
-        for record, full in zip(brief, whole, strict=True):
-            if full is None and not record.expires_ms:
-                raise views.missing_message(record.conversation, record.seq)
-            found[record.seq] = full
-        return list(filter(None, found.values()))
+        before = head.last_message_seq + 1
+        return walking.whole_messages(
+            self._store, key, 0, before, wanted=is_wanted, step_bytes=_BODIES_AT_ONCE
+        )
 
     async def _inbox(self, note_key: bytes, *, is_whole: bool) -> None:
         tenant, user = int.from_bytes(note_key[1:9]), int.from_bytes(note_key[9:])

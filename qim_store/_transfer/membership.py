@@ -1,34 +1,17 @@
-"""A group's changes of members, in order."""
+"""What follows from a group's changes of members. No I/O."""
 
-from array import array
+from collections.abc import Iterable
 
-from msgspec import Struct
-
-from qim_store._model import users
-from qim_store._model.records import Head, Transition
-from qim_store.contracts import MessageStore
-
-_PAGE = 4_096
+from qim_store._bulk.walking import StoredChange
+from qim_store._model import ids, users
+from qim_store._model.records import Head
 
 
-class StoredChange(Struct, frozen=True, gc=False):
-    transition: Transition
-    users: bytes  # packed
-
-
-async def changes_of(store: MessageStore, group: bytes, through_seq: int) -> list[StoredChange]:
-    """Call it within `unbroken`."""
-    found: dict[Transition, array[int]] = {}
-    token = None
-    while True:
-        page, token = await store.list_transitions(group, token, _PAGE)
-        for user, transitions in page:
-            for transition in transitions:
-                if transition.seq <= through_seq:
-                    found.setdefault(transition, array("Q")).append(user)
-        if token is None:
-            in_order = sorted(found, key=lambda transition: transition.seq)
-            return [StoredChange(one, users.normalize(found[one])) for one in in_order]
+def everyone(key: bytes, changes: Iterable[StoredChange]) -> bytes:
+    """All who were ever in a conversation, packed."""
+    if not ids.is_group(key):
+        return ids.packed_participants(key)
+    return users.normalize(b"".join(change.users for change in changes))
 
 
 def is_imported(head: Head, seq: int) -> bool:

@@ -19,12 +19,12 @@ from blake3 import blake3
 from msgspec import Struct
 from msgspec.structs import replace
 
+from qim_store._bulk.walking import StoredChange
 from qim_store._model import ids, revising, users, visibility
 from qim_store._model.constants import CONVERSATION_SEQ_LIMIT
 from qim_store._model.records import Head, Imported, MessageRecord, Transition
 from qim_store._transfer import membership, times
 from qim_store._transfer.drafts import Change, Draft
-from qim_store._transfer.membership import StoredChange
 from qim_store._transfer.report import Report
 
 _OTHER_MEMBERS = (

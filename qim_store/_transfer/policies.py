@@ -6,6 +6,7 @@ has to rewrite those that are there.
 
 from collections.abc import Collection, Sequence
 
+from qim_store._bulk import walking
 from qim_store._model import ids, notes
 from qim_store._model.records import POLICIES, Policy, encode
 from qim_store._pipeline.notes import Policies
@@ -42,12 +43,13 @@ async def apply(
 
 
 async def _in_use(store: MessageStore, tenants: set[int]) -> set[int]:
-    found, token = set[int](), None
-    while unseen := tenants - found:
-        listed, token = await store.list_conversations(token, _STEP)
-        keys = [key for key in listed if ids.tenant_of(key) in unseen]
-        pairs = zip(keys, await store.heads(keys), strict=True)
-        found.update(ids.tenant_of(key) for key, head in pairs if head)
-        if token is None:
-            break
+    found = set[int]()
+    if tenants:
+        async for listed in walking.pages(store.list_conversations, _STEP):
+            unseen = tenants - found
+            keys = [key for key in listed if ids.tenant_of(key) in unseen]
+            pairs = zip(keys, await store.heads(keys), strict=True)
+            found.update(ids.tenant_of(key) for key, head in pairs if head)
+            if found == tenants:
+                break
     return found

@@ -5,10 +5,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from qim_store._bulk.walking import StoredChange
 from qim_store._model import users
 from qim_store._model.records import GONE, Head, KeyType, MessageRecord, State
 from qim_store._transfer import lines, times
-from qim_store._transfer.membership import StoredChange
 
 Where = dict[str, Any]  # the fields that name a conversation
 

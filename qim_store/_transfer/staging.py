@@ -9,13 +9,13 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from qim_store._bulk.scratch import scratch
 from qim_store._model.constants import GROUP_MAX_MEMBERS
 from qim_store._model.errors import InvalidArgument
 from qim_store._model.records import ChatMarks, encode
 from qim_store._transfer import drafts, lines
 from qim_store._transfer.drafts import Change, Chat, Checker, Draft
 from qim_store._transfer.lines import BadLine, IdKind
-from qim_store._transfer.scratch import scratch
 
 decode_item = msgspec.msgpack.Decoder(Change | Draft).decode
 decode_chat = msgspec.msgpack.Decoder(tuple[int | str, ...]).decode

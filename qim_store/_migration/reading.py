@@ -1,11 +1,10 @@
-"""Reads of a stopped store, in bounded steps."""
+"""Reads that only a migration makes. They count on the store being stopped."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from typing import TypeVar
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 
+from qim_store._bulk.walking import STEP, Owner
 from qim_store._model import ids, visibility
 from qim_store._model.commands import _KEY_SCOPE, _SYSTEM_SENDER
-from qim_store._model.constants import CONVERSATION_SEQ_LIMIT, MIB
 from qim_store._model.hlc import WRITER_ID_LIMIT
 from qim_store._pipeline.sharing import for_each
 from qim_store.contracts import (
@@ -17,71 +16,12 @@ from qim_store.contracts import (
     MailboxStore,
     MessageRecord,
     MessageStore,
-    SessionStore,
     ShardRegistry,
 )
 
-T = TypeVar("T")
-Owner = tuple[int, int]  # tenant, user
-
-STEP = 256
 NOTES_IN_A_STEP = 64  # each may have 1 MiB
-_AT_ONCE = 16
-_STEP_MAX_BYTES = MIB
 _ENTRIES_IN_A_STEP = 2_048
 _WRITERS_IN_A_STEP = 16
-
-
-async def pages(
-    listing: Callable[[bytes | None, int], Awaitable[tuple[Sequence[T], bytes | None]]],
-) -> AsyncIterator[Sequence[T]]:
-    items, token = await listing(None, STEP)
-    yield items
-    while token is not None:
-        items, token = await listing(token, STEP)
-        yield items
-
-
-async def has_any(
-    listing: Callable[[bytes | None, int], Awaitable[tuple[Sequence[T], bytes | None]]],
-) -> bool:
-    async for page in pages(listing):
-        if page:
-            return True
-    return False
-
-
-async def few_at_a_time(work: Callable[[T], Awaitable[None]], items: Iterable[T]) -> None:
-    left = iter(items)
-
-    async def keep_working(_: int) -> None:
-        for item in left:
-            await work(item)
-
-    await for_each(keep_working, range(_AT_ONCE))
-
-
-async def messages(
-    store: MessageStore, key: bytes, after: int = 0, before: int = CONVERSATION_SEQ_LIMIT
-) -> AsyncIterator[list[MessageRecord]]:
-    """Whole and ascending. No step is empty."""
-    while after + 1 < before:
-        found = await store.scan(key, after, before, STEP, newest_first=False)
-        step, size = [], 0
-        for record in found:
-            step.append(record)
-            size += record.body_size
-            if size >= _STEP_MAX_BYTES or record is found[-1]:
-                if whole := await _with_bodies(store, step):
-                    yield whole
-                step, size = [], 0
-        after = found[-1].seq if len(found) == STEP else before
-
-
-async def _with_bodies(store: MessageStore, records: list[MessageRecord]) -> list[MessageRecord]:
-    refs = [(record.conversation, record.seq) for record in records if record.body is None]
-    large = iter(await store.get(refs, bodies=True) if refs else ())
-    return list(filter(None, (next(large) if own.body is None else own for own in records)))
 
 
 def unexpired(records: Iterable[MessageRecord], now_ms: int) -> list[MessageRecord]:
@@ -110,23 +50,16 @@ def _claim_key(record: MessageRecord) -> bytes:
     return _KEY_SCOPE.pack(ids.tenant_of(record.conversation), sender) + record.client_key
 
 
-async def entries(store: MailboxStore, owner: Owner, after: int) -> AsyncIterator[MailboxEntry]:
+async def entries(
+    store: MailboxStore, owner: Owner, after: int, step: int = _ENTRIES_IN_A_STEP
+) -> AsyncIterator[MailboxEntry]:
     while True:
-        page = await store.range_scan(MailboxRangeQuery(*owner, after, _ENTRIES_IN_A_STEP))
+        page = await store.range_scan(MailboxRangeQuery(*owner, after, step))
         for entry in page.entries:
             yield entry
         if not page.has_more:
             return
         after = page.covered_through_seq
-
-
-async def conversation_set(store: SessionStore, owner: Owner) -> AsyncIterator[Sequence[bytes]]:
-    after = None
-    while keys := await store.conversations(*owner, after, STEP):
-        yield keys
-        if len(keys) < STEP:
-            return
-        after = keys[-1]
 
 
 async def outbox(log: CommitLog) -> AsyncGenerator[tuple[int, bytes], None]:
