@@ -123,23 +123,8 @@ class Engine:
         self.check_open()
         await self.writer.barrier()
 
-    async def flush(self) -> None:
-        """Move every write so far into runs, and let the merges that follow finish."""
-        await self.admit()
-        while self.writer.memtable.size or len(self.catalog.version.memtables) > 1:
-            memtable = self.writer.memtable
-            if memtable.size:
-                self.writer.freeze()
-                await self.writer.barrier()
-            await self.maintenance.idle()
-            self.writer.check_writable()
-            if (error := self.maintenance.error) is not None:
-                raise Unavailable(f"the store could not be flushed: {error}") from error
-            if memtable not in self.catalog.version.memtables:
-                return
-
     async def flush_written(self) -> None:
-        """Unlike `flush`, it waits for no merge: under load, those never end."""
+        """Move every write so far into runs. It waits for no merge: under load, those never end."""
         await self.admit()
         writer = self.writer
         written = [table for table in self.catalog.version.memtables if table.size]
@@ -147,10 +132,14 @@ class Engine:
             if writer.memtable in written:  # again and again, while too many wait to be flushed
                 writer.freeze()
                 await writer.barrier()
-            writer.check_writable()
-            if (error := self.maintenance.error) is not None:
-                raise Unavailable(f"the store could not be flushed: {error}") from error
+            self._check_flushing()
             await asyncio.sleep(_POLL_S)
+
+    async def flush(self) -> None:
+        """For tests: `flush_written`, and then the merges that follow."""
+        await self.flush_written()
+        await self.maintenance.idle()
+        self._check_flushing()
 
     async def purge(self) -> None:
         """Leave no log from before now, and no message that a newer row hides."""
@@ -167,7 +156,7 @@ class Engine:
                 self.catalog.keeps_spare_wal = True
 
     async def tidy(self) -> None:
-        """Give back all the space that is worth a merge."""
+        """For tests: give back now all the space that a quiet store would in time."""
         for hook in self.on_tick:
             await hook()
         await self.flush()
@@ -179,6 +168,11 @@ class Engine:
         if self._forks == _forks:
             self._closing = self._closing or asyncio.create_task(self._close())
             await asyncio.shield(self._closing)
+
+    def _check_flushing(self) -> None:
+        self.writer.check_writable()
+        if (error := self.maintenance.error) is not None:
+            raise Unavailable(f"the store could not be flushed: {error}") from error
 
     async def _keep_ticking(self) -> None:
         interval_s = self._settings.tidy_interval_ms / 1000

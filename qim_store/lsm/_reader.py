@@ -28,10 +28,9 @@ _Miss = tuple[Run, int, int]  # offset, length
 
 
 class Refusal(Exception):
-    """A C read answered with a status that only its caller can explain."""
+    """A C read said no, for a reason that only its caller knows."""
 
-    def __init__(self, status: int, floor: int) -> None:
-        self.status = status
+    def __init__(self, floor: int) -> None:
         self.floor = floor
 
 
@@ -175,7 +174,7 @@ class Reader:
             return InvalidArgument("a key is not bytes")
         if status == lib.QIM_NO_MEMORY:
             return MemoryError()
-        return Refusal(status, self._reply.floor)
+        return Refusal(self._reply.floor)
 
 
 def _hold(runs: Sequence[Run]) -> Sequence[Run]:

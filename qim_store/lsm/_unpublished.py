@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from qim_store._model.confirming import confirmed_versions
 from qim_store._model.constants import MIB
 from qim_store._model.records import Codec, CommitEvent, Record, encode
 from qim_store.lsm import _keys
@@ -65,10 +66,7 @@ class Unpublished:
         if len(self._batches) == 1 and self._batches.get(self._last) == confirmed:
             self._store({}, [])  # as nearly always
             return
-        versions: dict[bytes, int] = {}
-        for event in confirmed:
-            if event.version > versions.get(event.conversation, 0):
-                versions[event.conversation] = event.version
+        versions = confirmed_versions(confirmed)
         left: dict[int, Sequence[CommitEvent]] = {}
         changed = []
         for number, events in self._batches.items():

@@ -7,6 +7,7 @@ from sortedcontainers import SortedDict
 
 from qim_store._model import checks, routing, watermarks
 from qim_store._model.mailbox import check_dispatch_id
+from qim_store._model.mailbox_paging import first_page
 from qim_store._model.shard_state import Progress, ShardState
 from qim_store.contracts import (
     AppendMailboxBatch,
@@ -103,15 +104,8 @@ class MemoryMailboxStore(MailboxStore):
         if query.after_seq is not None and query.after_seq < mailbox.floor:
             raise self._expired(mailbox.floor)
         through = min(visible_seq, query.up_to_seq)
-        entries: list[MailboxEntry] = []
-        size = 0
-        for seq in mailbox.entries.irange(query.after_seq or 0, through, inclusive=(False, True)):
-            payload = mailbox.entries[seq]
-            size += len(payload)
-            if entries and (len(entries) == query.max_items or size > query.max_bytes):
-                return MailboxPage(entries, entries[-1].mailbox_seq, True)
-            entries.append(MailboxEntry(seq, payload))
-        return MailboxPage(entries, through, False)
+        seqs = mailbox.entries.irange(query.after_seq or 0, through, inclusive=(False, True))
+        return first_page(query, (MailboxEntry(seq, mailbox.entries[seq]) for seq in seqs), through)
 
     async def truncate_before(self, tenant_id: int, user_id: int, before: int) -> int:
         self.shard_of(tenant_id, user_id)

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from sortedcontainers import SortedDict
 
 from qim_store._model import ids, users
+from qim_store._model.confirming import confirmed_versions
 from qim_store.contracts import (
     Backend,
     Claim,
@@ -76,7 +77,7 @@ class MemoryMessageStore(MessageStore):
 
     async def confirm(self, events: Sequence[CommitEvent]) -> None:
         self.backend.check_open()
-        newest = dict(sorted((event.conversation, event.version) for event in events))
+        newest = confirmed_versions(events)
         for key, version in newest.items():
             if left := [e for e in self._unpublished.pop(key, ()) if e.version > version]:
                 self._unpublished[key] = left

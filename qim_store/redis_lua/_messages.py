@@ -11,6 +11,7 @@ from itertools import chain
 from msgspec.structs import replace
 
 from qim_store._model import ids, users
+from qim_store._model.confirming import confirmed_versions
 from qim_store._model.constants import SECOND_MS
 from qim_store._model.errors import CorruptEntry
 from qim_store._model.records import EVENTS, HEADS, MESSAGES
@@ -99,7 +100,7 @@ class RedisMessageStore(RedisStore, MessageStore):
         return [bool(stored.get(at)) for at in range(len(commits))]
 
     async def confirm(self, events: Sequence[CommitEvent]) -> None:
-        newest = dict(sorted((event.conversation, event.version) for event in events))
+        newest = confirmed_versions(events)
         items = [(unit_of(key), key, version) for key, version in newest.items()]
         await write_all(
             [

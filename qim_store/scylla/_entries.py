@@ -51,6 +51,11 @@ def arrival_of(entry: bytes) -> int:
     return int.from_bytes(entry[1:HEADER_BYTES])
 
 
+def payload_of(entry: bytes) -> bytes:
+    arrival_of(entry)  # which checks its format
+    return entry[HEADER_BYTES:]
+
+
 async def put(cql: Cql, postings: Sequence[Posting]) -> None:
     """One statement serves a hundred recipients, and carries the payload once."""
     many: list[Write] = []

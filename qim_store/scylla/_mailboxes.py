@@ -4,6 +4,7 @@ from functools import partial
 
 from qim_store._model import checks, routing
 from qim_store._model.mailbox import check_dispatch_id
+from qim_store._model.mailbox_paging import first_page
 from qim_store.contracts import (
     AppendMailboxBatch,
     ApplyResult,
@@ -22,7 +23,7 @@ from qim_store.contracts import (
 )
 from qim_store.contracts._stepwise import apply_stepwise
 from qim_store.scylla._cql import Cql
-from qim_store.scylla._entries import HEADER_BYTES, arrival_of
+from qim_store.scylla._entries import payload_of
 from qim_store.scylla._listing import partitions
 from qim_store.scylla._mailbox import Mailbox
 from qim_store.scylla._shard import Shard
@@ -98,17 +99,9 @@ class ScyllaMailboxStore(ScyllaStore, MailboxStore):
         await box.save_floor()
         if after is not None and after < box.floor:
             raise self._expired(box.floor)
-        through, size = min(visible_seq, query.up_to_seq), 0
-        entries: list[MailboxEntry] = []
-        for seq, entry in rows:
-            if seq > through:
-                break
-            arrival_of(entry)  # which checks its format
-            size += len(entry) - HEADER_BYTES
-            if entries and (len(entries) == query.max_items or size > query.max_bytes):
-                return MailboxPage(entries, entries[-1].mailbox_seq, True)
-            entries.append(MailboxEntry(seq, entry[HEADER_BYTES:]))
-        return MailboxPage(entries, through, False)
+        through = min(visible_seq, query.up_to_seq)
+        entries = (MailboxEntry(seq, payload_of(entry)) for seq, entry in rows if seq <= through)
+        return first_page(query, entries, through)
 
     async def truncate_before(self, tenant_id: int, user_id: int, before: int) -> int:
         self.shard_of(tenant_id, user_id)

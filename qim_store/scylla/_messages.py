@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from qim_store._model import ids
+from qim_store._model.confirming import confirmed_versions
 from qim_store._model.errors import OutcomeUnknown, QimError, Unavailable
 from qim_store.contracts import (
     Commit,
@@ -92,7 +93,7 @@ class ScyllaMessageStore(ScyllaStore, MessageStore):
 
     async def confirm(self, events: Sequence[CommitEvent]) -> None:
         self.backend.check_open()
-        newest = dict(sorted((event.conversation, event.version) for event in events))
+        newest = confirmed_versions(events)
         with failing_as(OutcomeUnknown):
             await each(lambda item: self._confirm(*item), newest.items())
         self._markers.confirmed(newest)
