@@ -1,32 +1,16 @@
 """Decides, for users who lack an event, whether they lost it or trimmed it."""
 
-from collections.abc import Callable
-
-from msgspec import Struct
-
 from qim_store._audit import reading, rules
-from qim_store._audit.report import Defect, DefectKind, Report
+from qim_store._audit.job import Audit
+from qim_store._audit.report import Defect, DefectKind
 from qim_store._audit.rules import Fate, Oldest, Owed, Place
-from qim_store._audit.spill import UNREADABLE, Spill
+from qim_store._audit.spill import UNREADABLE
 from qim_store._model import ids, routing, users
 from qim_store._model.records import Codec
 from qim_store._pipeline.retention import ProgressMark
-from qim_store._pipeline.rosters import Rosters
 from qim_store._pipeline.sharing import for_each
-from qim_store._pipeline.stores import Stores
 
 _PROGRESS_MARK, _MARKS = "progress-mark", Codec(ProgressMark)
-
-
-class Audit(Struct, frozen=True):
-    """What the parts of one run share."""
-
-    stores: Stores
-    now_ms: Callable[[], int]
-    spill: Spill
-    rosters: Rosters
-    report: Report
-    live_epoch: int = 1
 
 
 class Absences:

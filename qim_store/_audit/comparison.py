@@ -5,7 +5,8 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from qim_store._audit import reading, rules
-from qim_store._audit.absences import Absences, Audit
+from qim_store._audit.absences import Absences
+from qim_store._audit.job import Audit
 from qim_store._audit.report import Defect, DefectKind
 from qim_store._audit.rules import Owed
 from qim_store._bulk import walking

@@ -4,17 +4,16 @@ from contextlib import aclosing
 from datetime import UTC, datetime
 from typing import Any
 
-from qim_store._audit import reading, rules
+from qim_store._audit import finding, reading, rules
 from qim_store._audit.reading import Stage
 from qim_store._bulk import walking
-from qim_store._model import checks, commands, ids, routing, users, visibility
-from qim_store._model.errors import CursorExpired, InvalidArgument, NotFound
+from qim_store._model import checks, ids, routing, users, visibility
+from qim_store._model.errors import CursorExpired, InvalidArgument
 from qim_store._model.records import EVENTS, MESSAGE, MessageRecord
 from qim_store._pipeline.sharing import for_each
 from qim_store._pipeline.stores import Stores
 from qim_store.contracts import MailboxRangeQuery
 
-_SCAN_STEP, _SCANNED_MAX = 1_000, 100_000
 _BACKLOG_MAX = 20_000  # records looked at in one log
 
 Json = dict[str, Any]
@@ -25,7 +24,7 @@ async def mailbox(
 ) -> Json:
     """A page of a mailbox, from the oldest kept entry or above the `mailbox_seq` in `after`."""
     boxes = stores.mailboxes
-    boxes.shard_of(tenant, user)
+    boxes.shard_of(tenant, user)  # which refuses a bad id
     checks.page_limit("limit", limit)
     shard, lane = routing.route(tenant, user, boxes.shards)
     try:
@@ -80,12 +79,13 @@ async def locate(
     if user is not None:
         checks.identifier("user", user)
     if client_message_id is not None:
-        record = await _at(stores, *await _claimed(stores, tenant, sender, client_message_id))
-    elif message_id is not None:
-        record = await _with_id(stores, ids.conversation_key(tenant, conversation), message_id)
+        record = await finding.by_client_message_id(stores, tenant, sender, client_message_id)
     else:
         key = ids.conversation_key(tenant, conversation)
-        record = await _at(stores, key, checks.sequence("seq", seq))
+        if message_id is not None:
+            record = await finding.by_message_id(stores, key, message_id)
+        else:
+            record = await finding.by_seq(stores, key, checks.sequence("seq", seq))
 
     key = record.conversation
     if ids.is_group(key):
@@ -112,63 +112,6 @@ async def locate(
         ],
         "users": [await _in_mailbox(stores, record, audience, one) for one in asked],
     }
-
-
-async def _claimed(
-    stores: Stores, tenant: int, sender: int | None, client_message_id: object
-) -> tuple[bytes, int]:
-    checks.identifier("tenant", tenant)
-    blank = commands.Outgoing(sender, ids.direct(0, 0), b"")
-    claim_key = commands.prepare_send(tenant, blank, client_message_id).claim_key
-    (claim,) = (await stores.messages.load([], [claim_key])).claims
-    if claim is None:
-        raise NotFound(
-            "this sender has no such client_message_id: the send never reached the store, or is "
-            "older than the dedup window. Look for it by conversation instead."
-        )
-    if not claim.seq:
-        raise NotFound(
-            f"this client_message_id is reserved for {ids.conversation_id(claim.conversation)}, "
-            "but the send was not committed, or acknowledged; the sender should retry it"
-        )
-    return claim.conversation, claim.seq
-
-
-async def _at(stores: Stores, key: bytes, seq: int) -> MessageRecord:
-    await stores.messages.barrier()
-    (record,) = await stores.messages.get([(key, seq)])
-    if record is not None:
-        return record
-    (head,) = await stores.messages.heads([key])
-    name = ids.conversation_id(key)
-    if head is None:
-        raise NotFound(f"tenant {ids.tenant_of(key)} has no conversation {name}")
-    if seq > head.last_seq:
-        raise NotFound(f"{name} has no message {seq}: its last sequence is {head.last_seq}")
-    raise NotFound(
-        f"{name} has no message {seq}: it has expired, or that sequence is a hole or a change "
-        "of members"
-    )
-
-
-async def _with_id(stores: Stores, key: bytes, message_id: str) -> MessageRecord:
-    try:
-        wanted = bytes.fromhex(message_id)
-    except (ValueError, TypeError):
-        wanted = b""
-    if len(wanted) != 16:
-        raise InvalidArgument("a message id is 32 hexadecimal digits")
-    scanned, name = 0, ids.conversation_id(key)
-    async for records in walking.scan(stores.messages, key, newest_first=True, step=_SCAN_STEP):
-        for record in records:
-            if record.message_id == wanted:
-                return record
-        if (scanned := scanned + len(records)) >= _SCANNED_MAX:
-            raise NotFound(
-                f"this id is not among the newest {_SCANNED_MAX:,} messages of {name}; "
-                "give its seq instead"
-            )
-    raise NotFound(f"{name} has no message with this id; it may have expired")
 
 
 async def _stages(

@@ -162,7 +162,7 @@ def is_hole(owed: Owed, floor: int, oldest: Oldest | None) -> bool:
     return oldest.seq is not None and oldest.seq < owed.seq + owed.is_revision
 
 
-def fate(place: Place, floor: int, live_epoch: int = 1) -> Fate:
+def fate(place: Place, floor: int, live_epoch: int) -> Fate:
     epoch = ids.split_mailbox_seq(place.at or place.above)[0]
     if ids.split_mailbox_seq(floor)[0] < epoch < live_epoch:
         return Fate.PRESUMED_TRIMMED  # shards that a migration merged have no common order

@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
 
 from qim_store._audit import reading, rules
-from qim_store._audit.absences import Audit
 from qim_store._audit.comparison import Comparison
+from qim_store._audit.job import Audit
 from qim_store._audit.reading import Kept, Stage
 from qim_store._audit.report import Defect, DefectKind, Report
 from qim_store._audit.spill import UNREADABLE, Spill

@@ -11,9 +11,9 @@ from qim_store._model import ids, users
 from qim_store._model.constants import KIB
 from qim_store._model.records import GONE, Head, MessageRecord
 from qim_store._transfer import membership
-from qim_store._transfer.drafts import Draft, Group
-from qim_store._transfer.placing import Placement, Position, Row
-from qim_store._transfer.staging import decode_chat, decode_item
+from qim_store._transfer.drafts import Draft, Group, decode_chat, decode_item
+from qim_store._transfer.matching import Position
+from qim_store._transfer.placing import Placement, Row
 from qim_store.contracts import MessageStore
 
 COMMIT_MAX_ITEMS = 512

@@ -7,6 +7,7 @@ import base64
 import re
 from uuid import UUID
 
+import msgspec
 from blake3 import blake3
 from msgspec import Struct
 
@@ -50,6 +51,10 @@ class Draft(Struct, array_like=True, frozen=True, tag=1):
     mentions: list[str]
     reply_to: int | None
     reply_to_id: str | None
+
+
+decode_item = msgspec.msgpack.Decoder(Change | Draft).decode
+decode_chat = msgspec.msgpack.Decoder(tuple[int | str, ...]).decode
 
 
 class Checker:
@@ -101,11 +106,8 @@ class Checker:
             raise InvalidArgument("a held message never expires; leave out held or expires_at")
         if line.reply_to is not None and (line.seq is None or line.reply_to_id is not None):
             raise InvalidArgument("reply_to is a seq; without seqs, use id and reply_to_id alone")
-        created_ms, revision = (
-            self._past("created_at", line.created_at) or 0,
-            _revision(line, state),
-        )
-        expires = line.expires_at
+        created_ms = self._past("created_at", line.created_at) or 0
+        revision, expires = _revision(line, state), line.expires_at
         key_type = KeyType[(line.client_message_id_type or "str").upper()]
         record = MessageRecord(
             conversation=b"",

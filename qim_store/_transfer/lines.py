@@ -3,18 +3,15 @@
 import re
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
-from itertools import islice
 from typing import Any, Final, Literal
 from uuid import UUID
 
 import msgspec
 
 from qim_store._model import checks
-from qim_store._model.constants import GROUP_MAX_MEMBERS, METADATA_MAX_BYTES, MIB
 from qim_store._model.errors import InvalidArgument
 
 VERSION: Final = 1
-HEADER_EXAMPLE: Final = '{"type": "header", "version": 1, "ids": "int"}'
 
 IdKind = Literal["int", "str", "uuid"]
 Id = int | str  # written as a string, which JavaScript does not round
@@ -24,9 +21,6 @@ _is_number = re.compile("0|[1-9][0-9]{0,39}").fullmatch  # "007" may be someone 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MS = timedelta(milliseconds=1)
 _TIME_LIMIT_MS = 253_402_300_800_000  # the year 10000
-_TOKENS_MAX = 2 * GROUP_MAX_MEMBERS + 1_000  # a string and a comma for each member
-_tokens = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[,\[{]').finditer
-_escapes = re.compile(r"(?i)\\(?:ud[89ab]..\\ud[c-f]..|(ud[89a-f][0-9a-f]{2})|.)").finditer
 _nanoseconds = re.compile(r"[.,][0-9]{6}([0-9]{1,3})").search
 
 
@@ -134,52 +128,7 @@ class InboxLine(OfConversation, tag="inbox", kw_only=True):
 
 Content = PolicyLine | GroupLine | MembershipLine | HoldLine | MessageLine | ReadLine | InboxLine
 
-_decode = msgspec.json.Decoder(Header | End | Content).decode
 encode_lines = msgspec.json.Encoder().encode_lines
-
-
-def parse_header(text: str) -> Header:
-    """The version comes first, since a later one may have fields that this one lacks."""
-    _check_size(text)
-    try:
-        fields = msgspec.json.decode(text)
-    except (ValueError, RecursionError):
-        fields = None
-    if not isinstance(fields, dict) or fields.get("type") != "header":
-        raise InvalidArgument(f"a file has one JSON object on each line, first {HEADER_EXAMPLE}")
-    if isinstance(version := fields.get("version"), int) and version != VERSION:
-        raise InvalidArgument(
-            f"the file has version {version!s:.20}, and this qim-store reads version "
-            f"{VERSION}; upgrade it"
-        )
-    return checks.instance("the header", parse(text), Header)
-
-
-def parse(text: str) -> Header | End | Content:
-    _check_size(text)
-    try:
-        record: Header | End | Content = _decode(text)
-    except msgspec.ValidationError as error:
-        raise InvalidArgument(f"{error!s:.200}; docs/export.md lists types and fields") from None
-    except UnicodeError:
-        raise InvalidArgument("this is not UTF-8; save the file as UTF-8") from None
-    except (msgspec.DecodeError, RecursionError) as error:
-        if lone := next((found[0] for found in _escapes(text) if found[1]), None):
-            raise InvalidArgument(
-                f"{lone} is a lone surrogate, which UTF-8 can't hold; it may be half of an emoji "
-                "that was cut short, so remove it"
-            ) from None
-        raise InvalidArgument(f"{error}; each line must be one whole JSON object") from None
-    return record
-
-
-def _check_size(text: str) -> None:
-    """Before decoding, since a small value takes thirty times its text in memory."""
-    if len(text) > MIB and next(islice(_tokens(text), _TOKENS_MAX, None), None):
-        raise InvalidArgument(
-            f"this line has too many values; it may have one record, with {GROUP_MAX_MEMBERS:,} "
-            f"members or {METADATA_MAX_BYTES:,} bytes of metadata at most"
-        )
 
 
 def id_text(kind: IdKind, field: str, value: Id) -> str:

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 
+from blake3 import blake3
+from msgspec.structs import replace
+
 from qim_store._bulk.walking import StoredChange
 from qim_store._model import ids, users
 from qim_store._model.records import Head
@@ -16,6 +19,24 @@ def everyone(key: bytes, changes: Iterable[StoredChange]) -> bytes:
 
 def is_imported(head: Head, seq: int) -> bool:
     return any(first <= seq <= last for first, last in head.imported_changes)
+
+
+def head_after(head: Head, change: StoredChange, member_count: int) -> Head:
+    """Once an import has made `change`."""
+    spans, seq = head.imported_changes, change.transition.seq
+    if spans and spans[-1][1] == head.membership_version:
+        spans = (*spans[:-1], (spans[-1][0], seq))
+    else:
+        spans = (*spans, (seq, seq))
+    modes = bytes([head.shared_history + 2 * head.mention_only])
+    return replace(
+        head,
+        membership_version=seq,
+        member_count=member_count,
+        origin=head.origin or blake3(modes + change.users).digest(16),  # as create_group makes it
+        imported_changes=spans,
+        importing=True,
+    )
 
 
 def after(members: bytes, joined: bool, changed: bytes) -> bytes:

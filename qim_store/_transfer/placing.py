@@ -3,10 +3,7 @@
 No marker says how far an import got, since one could disagree with the store after a crash.
 
 - A message is known by its id, which stays on its tombstone too.
-- The file's changes of members are matched with the store's, in order. Those that carry on from
-  the store's last are made, but only in a group that has had no live use.
-- From its first change to its last item, a group is `importing`. Live writers can then only remove
-  members, and the file's later changes pass over whoever they removed.
+- A change of members is known by its place among the store's, as `matching` describes.
 - A message is stored only once its conversation is in its users' lists, where erasure looks.
 - Sequences only rise, so a message lands among the group's present members. Under "joined"
   history it is stored only if those are the members that it had in the file.
@@ -15,7 +12,6 @@ No marker says how far an import got, since one could disagree with the store af
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from blake3 import blake3
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -23,8 +19,9 @@ from qim_store._bulk.walking import StoredChange
 from qim_store._model import ids, revising, users, visibility
 from qim_store._model.constants import CONVERSATION_SEQ_LIMIT
 from qim_store._model.records import Head, Imported, MessageRecord, Transition
-from qim_store._transfer import membership, times
+from qim_store._transfer import matching, membership, times
 from qim_store._transfer.drafts import Change, Draft
+from qim_store._transfer.matching import Position
 from qim_store._transfer.report import Report
 
 _OTHER_MEMBERS = (
@@ -39,16 +36,6 @@ class Row(Struct, frozen=True, gc=False):
     line: int
     item: Change | Draft
     is_stored: bool
-
-
-class Position(Struct, frozen=True):
-    """How far through the file's items a conversation is."""
-
-    rank: int = -2
-    line: int = 0
-    members: bytes = b""  # by the file
-    matched: int | None = 0  # of the store's changes; None once one has differed
-    removed: bytes = b""  # by the live changes among those
 
 
 class Source(Protocol):
@@ -126,60 +113,28 @@ class Placement:
         self.awaits_lists = self.head.importing and self._has_unlisted()
         self.is_finished = not self.awaits_lists
         # A file that stops short of the store's changes is not the one that was interrupted.
-        if self.is_finished and self.head.importing and self._is_level():
+        if self.is_finished and self._is_importing_and_level():
             self.head = replace(self.head, importing=False)
 
     def _has_unlisted(self) -> bool:
         change = self.change
         return bool(self._source.unlisted or (change and change.transition.joined and change.users))
 
-    def _is_level(self) -> bool:
-        """Whether the store's members are the file's, but for those that live writers removed."""
-        matched = self.position.matched
-        return matched is not None and all(map(self._is_removal, self._source.changes[matched:]))
+    def _stored(self) -> matching.Stored:
+        return matching.Stored(self.head, self._source.changes, self._source.last_live_seq)
 
-    def _is_removal(self, change: StoredChange) -> bool:
-        one = change.transition
-        return not (one.joined or membership.is_imported(self.head, one.seq))
-
-    def _may_change_members(self) -> bool:
-        head, source = self.head, self._source
-        if head.importing or not head.membership_version:
-            return True
-        seqs = [head.membership_version, *(change.transition.seq for change in source.changes)]
-        return not source.last_live_seq and all(membership.is_imported(head, seq) for seq in seqs)
+    def _is_importing_and_level(self) -> bool:
+        return self.head.importing and self._stored().is_level(self.position)
 
     def _take_change(self, row: Row, change: Change) -> None:
-        position, stored = self.position, self._source.changes
         named = users.pack(*map(self._source.number, change.users))
-        select = users.difference if change.joined else users.intersection
-        if not (changed := select(named, position.members)):
-            return
-        at, removed = position.matched, position.removed
-
-        def is_next(index: int) -> bool:
-            wanted = change.joined, users.difference(changed, removed)
-            return (stored[index].transition.joined, stored[index].users) == wanted
-
-        while at is not None and at < len(stored) and self._is_removal(stored[at]):
-            if is_next(at) and not self.head.importing:
-                break  # the file was exported after this removal
-            at, removed = at + 1, users.union(removed, stored[at].users)
-        rest = users.difference(changed, removed)
-        if at is not None and not rest:
-            self.report.counts["already_there"] += not change.joined
-        elif at == len(stored) and self._may_change_members():
-            self._change(change, rest)
-            at = len(stored) + 1
-        elif at is not None and at < len(stored) and is_next(at):
-            self.report.counts["already_there"] += 1
-            at += 1
-        else:
-            at = None
-        if at is None or (change.joined and rest != changed):
+        found = self._stored().match(self.position, change.joined, named)
+        self.position = found.position
+        self.report.counts["already_there"] += found.is_already_there
+        if found.to_make:
+            self._change(change, found.to_make)
+        if found.is_left_out:
             self.report.leave_out(row.line, _OTHER_HISTORY)
-        members = membership.after(position.members, change.joined, changed)
-        self.position = replace(position, members=members, matched=at, removed=removed)
 
     def _change(self, change: Change, changed: bytes) -> None:
         head, seq = self.head, self._next_seq(change.seq)
@@ -190,20 +145,7 @@ class Placement:
             activity = activity or self._activity(self._source.first_ms(), b"")
         self.change = StoredChange(Transition(seq, change.joined, activity), changed)
         self._members = membership.after(self._members, change.joined, changed)
-        spans = head.imported_changes
-        if spans and spans[-1][1] == head.membership_version:
-            spans = (*spans[:-1], (spans[-1][0], seq))
-        else:
-            spans = (*spans, (seq, seq))
-        modes = bytes([head.shared_history + 2 * head.mention_only])
-        self.head = replace(
-            head,
-            membership_version=seq,
-            member_count=users.count(self._members),
-            origin=head.origin or blake3(modes + changed).digest(16),  # as create_group makes it
-            imported_changes=spans,
-            importing=True,
-        )
+        self.head = membership.head_after(head, self.change, users.count(self._members))
         self.report.counts["membership_changes"] += bool(changed)
 
     def _create_if_missing(self) -> None:
@@ -234,7 +176,7 @@ class Placement:
     def _fits(self, draft: Draft) -> bool:
         if self._members == self.position.members:
             return True
-        if not (self.head.shared_history or (self.head.importing and self._is_level())):
+        if not (self.head.shared_history or self._is_importing_and_level()):
             return False
         if draft.sender is None:
             return True

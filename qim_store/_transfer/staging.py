@@ -5,20 +5,15 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from qim_store._bulk.scratch import scratch
-from qim_store._model.constants import GROUP_MAX_MEMBERS
 from qim_store._model.errors import InvalidArgument
 from qim_store._model.records import ChatMarks, encode
-from qim_store._transfer import drafts, lines
+from qim_store._transfer import consistency, drafts, lines, parsing
 from qim_store._transfer.drafts import Change, Chat, Checker, Draft
 from qim_store._transfer.lines import BadLine, IdKind
-
-decode_item = msgspec.msgpack.Decoder(Change | Draft).decode
-decode_chat = msgspec.msgpack.Decoder(tuple[int | str, ...]).decode
 
 _CACHED = 65_536
 _FIRST = -1  # the rank of a group's first members
@@ -41,15 +36,6 @@ CREATE TABLE stored (chat, message_id, seq, sender, counts, imported,
     PRIMARY KEY (chat, message_id)) WITHOUT ROWID;
 CREATE INDEX unread ON stored (chat, seq) WHERE counts;
 """
-_MIXED = """
-SELECT min(CASE WHEN seq IS NULL THEN line END) FROM items WHERE rank >= 0
-GROUP BY chat HAVING count(seq) NOT IN (0, count(*)) LIMIT 1
-"""
-_READ_BY_MISSING_SEQ = """
-SELECT line FROM reads WHERE by_seq AND through > 0 AND (
-    SELECT seq IS NULL FROM items WHERE chat = reads.chat AND rank >= 0 LIMIT 1
-) LIMIT 1
-"""
 
 
 class Staged(Struct, frozen=True):
@@ -67,19 +53,19 @@ def staged(
         rest = iter(numbered)
         number, text = next(rest, (1, ""))
         try:
-            header = lines.parse_header(text)
+            header = parsing.parse_header(text)
             if header.user is not None:
                 raise InvalidArgument("one user's export is not whole; import one without --user")
             stager = _Stager(db, header, now_ms, tenant)
             for number, text in rest:
-                stager.add(number, lines.parse(text))
+                stager.add(number, parsing.parse(text))
             stager.check_end()
         except BadLine:
             raise
         except InvalidArgument as error:
             raise BadLine(number, error) from None
         db.execute("CREATE INDEX in_order ON items (chat, rank)")
-        _check_conversations(db)
+        consistency.check(db)
         yield Staged(db, header.ids, db.execute("SELECT count(*) FROM items").fetchone()[0])
 
 
@@ -212,48 +198,3 @@ class _Stager:
         if self._header.ids != "int":
             query = "INSERT OR IGNORE INTO names VALUES (?, ?, ?, NULL)"
             self._db.execute(query, (tenant, is_group, name))
-
-
-def _check_conversations(db: sqlite3.Connection) -> None:
-    for line, name in db.execute(
-        "SELECT line, name FROM chats WHERE is_group AND settings IS NULL"
-    ):
-        group = decode_chat(name)[1]
-        raise BadLine(line, f"no group record has exactly the id {group!a}; add one, with members")
-    for (line,) in db.execute(_MIXED):
-        raise BadLine(line, "others in this conversation have a seq; give one to all, or to none")
-    for (line,) in db.execute(_READ_BY_MISSING_SEQ):
-        raise BadLine(line, "this conversation's messages have no seq; give a time, in through")
-    whose = "SELECT user, line FROM reads WHERE chat = ?1 UNION ALL "
-    whose += "SELECT user, line FROM marks WHERE chat = ?1"
-    for chat, name, is_group in db.execute("SELECT id, name, is_group FROM chats"):
-        known = _check_group(db, chat) if is_group else set(decode_chat(name)[1:])
-        for user, line in db.execute(whose, (chat,)):
-            if user not in known:
-                raise BadLine(
-                    line, f"user {user} was never in this conversation; remove the record"
-                )
-
-
-def _check_group(db: sqlite3.Connection, chat: int) -> set[str]:
-    """Returns all who were ever in it."""
-    members, ever = set[str](), set[str]()
-    query = "SELECT line, item FROM items WHERE chat = ? ORDER BY rank, line"
-    for line, packed in db.execute(query, (chat,)):
-        item = decode_item(packed)
-        if isinstance(item, Draft):
-            # Erasure finds a user's messages through their groups, and would miss this one.
-            if item.sender is not None and item.sender not in ever:
-                raise BadLine(
-                    line,
-                    f"sender {item.sender} is not in the group at this point; put them in its "
-                    "members, or in an earlier membership record",
-                )
-        elif item.joined:
-            members.update(item.users)
-            ever.update(item.users)
-            if len(members) > GROUP_MAX_MEMBERS:
-                raise BadLine(line, f"a group may have {GROUP_MAX_MEMBERS:,} members at most")
-        else:
-            members.difference_update(item.users)
-    return ever
