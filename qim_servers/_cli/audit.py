@@ -9,11 +9,12 @@ import typer
 
 from qim_servers._cli import terminal
 from qim_servers._cli.failures import EXIT_CHECK_FAILED
+from qim_servers._cli.store_flags import Archive, Json, Log, Messages, Store, settings_of
 from qim_store import CorruptEntry
 from qim_store._audit.report import Defect, DefectKind, Report
 from qim_store._audit.rules import GRACE_MS
 from qim_store._messenger.backends import open_to_inspect
-from qim_store._messenger.options import Settings, settings
+from qim_store._messenger.options import Settings
 
 _GRACE_MAX_S = 365 * 86_400
 
@@ -25,19 +26,17 @@ def _seconds(value: float) -> float:
 
 
 def audit(
-    store: Annotated[str, typer.Argument(metavar="URL", envvar="QIM_STORE", help="The store.")],
-    log: Annotated[str | None, typer.Option(envvar="QIM_LOG", help="Its separate log.")] = None,
-    messages: Annotated[
-        str | None, typer.Option(envvar="QIM_MESSAGES", help="Its separate message store.")
-    ] = None,
-    archive: Annotated[str | None, typer.Option(envvar="QIM_ARCHIVE", help="Its archive.")] = None,
+    store: Store,
+    log: Log = None,
+    messages: Messages = None,
+    archive: Archive = None,
     grace_secs: Annotated[
         float, typer.Option(callback=_seconds, help="Work that has waited longer is stuck.")
     ] = GRACE_MS / 1000,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Check that every message reached its members, and that nothing is orphaned or stuck."""
-    checked = settings(store, {"log": log, "messages": messages, "archive": archive})
+    checked = settings_of(store, log, messages, archive)
     report = asyncio.run(_audit(checked, round(grace_secs * 1000)))
     if as_json:
         print(json.dumps(report.to_dict()))

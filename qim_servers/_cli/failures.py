@@ -39,6 +39,8 @@ def explain(error: Exception) -> str | None:
     if isinstance(error, OSError):
         cause = error.strerror or str(error)
         return cause if error.filename is None else f"{error.filename}: {cause}"
+    if isinstance(error, ModuleNotFoundError) and error.name in ("sqlite3", "_sqlite3"):
+        return "this command needs the sqlite3 module; run it with a Python that was built with it"
     if isinstance(error, _UsageError) and hasattr(error, "format_message"):
         return f"{error.format_message()} (see --help)"
     return None

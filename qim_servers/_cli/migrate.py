@@ -10,7 +10,7 @@ import typer
 from msgspec.structs import asdict
 
 from qim_servers._cli.failures import EXIT_CHECK_FAILED
-from qim_store._messenger.options import settings
+from qim_servers._cli.store_flags import Json, settings_of
 
 if TYPE_CHECKING:
     from qim_store._migration.job import Report
@@ -35,15 +35,13 @@ def migrate(
     dst_log: Annotated[str | None, _part("destination", "separate log")] = None,
     dst_messages: Annotated[str | None, _part("destination", "separate message store")] = None,
     dst_archive: Annotated[str | None, _part("destination", "archive")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Copy a stopped store to another backend, and verify it. Run it again to resume."""
     from qim_store._migration import run  # only now: some Pythons have no sqlite3
 
-    old = settings(source, {"log": src_log, "messages": src_messages, "archive": src_archive})
-    new = settings(
-        target, {"log": dst_log, "messages": dst_messages, "archive": dst_archive, "shards": shards}
-    )
+    old = settings_of(source, src_log, src_messages, src_archive)
+    new = settings_of(target, dst_log, dst_messages, dst_archive, shards)
     report = asyncio.run(run.migrate(old, new, _ProgressLines()))
     if as_json:
         print(json.dumps({"ok": not report.differences, **asdict(report)}))

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Annotated, cast
 
 import typer
-from msgspec.structs import replace
 
 from qim_servers._cli import terminal
 from qim_servers._cli.failures import EXIT_CHECK_FAILED, CommandError
-from qim_store._messenger.backends import open_stores, open_to_inspect
-from qim_store._messenger.options import Settings, settings
-from qim_store._model.constants import ID_LIMIT, MAILBOX_MAX_ENTRIES_LIMIT
+from qim_servers._cli.store_flags import Archive, Json, Log, Messages, Store, settings_of
+from qim_store._messenger.backends import keeping_everything, open_stores, open_to_inspect
+from qim_store._messenger.options import Settings
+from qim_store._model.constants import ID_LIMIT
 from qim_store._transfer.decoding import numbered_lines
 from qim_store._transfer.report import COUNTS, Report
 
@@ -27,33 +27,26 @@ if TYPE_CHECKING:  # the commands load these, since some Pythons have no sqlite3
     from qim_store._transfer.exporting import Scope
     from qim_store._transfer.staging import Staged
 
-_Store = Annotated[str, typer.Argument(metavar="URL", envvar="QIM_STORE", help="The store.")]
 _File = Annotated[str, typer.Argument(metavar="FILE", help="It may be gzipped, or - for a pipe.")]
-_Log = Annotated[str | None, typer.Option(envvar="QIM_LOG", help="Its separate log.")]
-_Messages = Annotated[
-    str | None, typer.Option(envvar="QIM_MESSAGES", help="Its separate message store.")
-]
-_Archive = Annotated[str | None, typer.Option(envvar="QIM_ARCHIVE", help="Its archive.")]
-_Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def export(
-    store: _Store,
+    store: Store,
     file: _File = "-",
-    log: _Log = None,
-    messages: _Messages = None,
-    archive: _Archive = None,
+    log: Log = None,
+    messages: Messages = None,
+    archive: Archive = None,
     tenant: Annotated[
         int | None, typer.Option(min=0, max=ID_LIMIT - 1, help="Only this tenant.")
     ] = None,
     conversation: Annotated[str | None, typer.Option(help="Only this conversation.")] = None,
     user: Annotated[str | None, typer.Option(help="Only what this user sent or can see.")] = None,
-    as_json: _Json = False,
+    as_json: Json = False,
 ) -> None:
     """Write a store's conversations as JSON Lines."""
     from qim_store._transfer.exporting import Scope
 
-    checked = settings(store, {"log": log, "messages": messages, "archive": archive})
+    checked = settings_of(store, log, messages, archive)
     with _output(file) as write:
         counts = asyncio.run(_export(checked, Scope(tenant, conversation, user), write))
     summary = "Exported {messages:,} messages in {conversations:,} conversations.".format(**counts)
@@ -61,23 +54,23 @@ def export(
 
 
 def import_(
-    store: _Store,
+    store: Store,
     file: _File,
-    log: _Log = None,
-    messages: _Messages = None,
-    archive: _Archive = None,
+    log: Log = None,
+    messages: Messages = None,
+    archive: Archive = None,
     tenant: Annotated[
         int | None, typer.Option(min=0, max=ID_LIMIT - 1, help="Put it all in this tenant.")
     ] = None,
     keep_unread: Annotated[
         bool, typer.Option("--keep-unread", help="Count what follows the file's read positions.")
     ] = False,
-    as_json: _Json = False,
+    as_json: Json = False,
 ) -> None:
     """Add the history in a JSON Lines file to a store, and tell nobody. It can be run again."""
     from qim_store._transfer.staging import staged
 
-    checked = settings(store, {"log": log, "messages": messages, "archive": archive})
+    checked = settings_of(store, log, messages, archive)
     with ExitStack() as stack:
         source = sys.stdin.buffer if file == "-" else stack.enter_context(Path(file).open("rb"))
         numbered = numbered_lines(cast(io.BufferedReader, source))
@@ -110,14 +103,12 @@ async def _import(checked: Settings, good: "Staged", keep_unread: bool) -> Repor
     from qim_store._transfer.importing import import_staged
 
     # The application's limits on mailboxes are not known here, so none may be applied.
-    widest = replace(
-        checked.backend, mailbox_retention_ms=None, mailbox_max_entries=MAILBOX_MAX_ENTRIES_LIMIT
-    )
+    widest = keeping_everything(checked, create=True)
     async with AsyncExitStack() as cleanup:
-        stores = await open_stores(replace(checked, backend=widest), cleanup)
+        stores = await open_stores(widest, cleanup)
         with terminal.bar("Records") as progress:
             return await import_staged(
-                stores, good, widest.now_ms, keep_unread=keep_unread, progress=progress
+                stores, good, widest.backend.now_ms, keep_unread=keep_unread, progress=progress
             )
 
 

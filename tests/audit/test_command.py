@@ -1,5 +1,7 @@
 import asyncio
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -81,6 +83,17 @@ def test_a_mistyped_url_creates_nothing(audit, tmp_path):
         assert (status, out) == (2, "")
         assert qim_store.NotFound.code in err
     assert not list(tmp_path.iterdir())
+
+
+def test_a_python_without_sqlite3_is_told_so(tmp_path):
+    program = (
+        "import sys; sys.modules['_sqlite3'] = None; "
+        "from qim_servers._cli import main; sys.exit(main())"
+    )
+    command = [sys.executable, "-c", program, "audit", f"lsm://{tmp_path}"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert "needs the sqlite3 module" in done.stderr
 
 
 def test_only_a_whole_store_with_its_own_parts_is_audited(audit, tmp_path):
