@@ -1,4 +1,4 @@
-"""Where a page of a mailbox ends. native/ and mailbox_scan.lua follow the same rule."""
+"""Where a page of a mailbox ends. native/mailbox.c and mailbox_scan.lua do the same."""
 
 from collections.abc import Iterable
 

@@ -6,23 +6,14 @@ caller loads the state again and plans afresh.
 
 from collections.abc import Callable, Mapping, Sequence
 
-from blake3 import blake3
 from msgspec import Struct
 from msgspec.structs import replace
 
-from qim_store._model import ids, revising, users, visibility
+from qim_store._model import ids, membership, revising, users, visibility
 from qim_store._model.commands import ChangeMembers, CreateGroup, Delete, Hold, Revise, Send
 from qim_store._model.commit import Commit
 from qim_store._model.composing import for_the_mentioned, message_event, new_message
-from qim_store._model.constants import GROUP_MAX_MEMBERS, MEMBERSHIP_BROADCAST_MAX
-from qim_store._model.errors import (
-    Conflict,
-    NotFound,
-    PayloadTooLarge,
-    PermissionDenied,
-    QimError,
-    Unavailable,
-)
+from qim_store._model.errors import Conflict, NotFound, PermissionDenied, QimError, Unavailable
 from qim_store._model.records import (
     GONE,
     MESSAGE,
@@ -33,7 +24,6 @@ from qim_store._model.records import (
     MessageRecord,
     Policy,
     State,
-    Transition,
 )
 from qim_store._model.results import Erasure, RetentionClass
 
@@ -84,18 +74,18 @@ class Planner:
         outcomes: list[Outcome] = []
         events, messages, claims = [], [], {}
         for send in sends:
-            held = self._claims[send.claim_key]
-            if held is not None and held.expires_ms <= now_ms:
-                held = None
+            claim = self._claims[send.claim_key]
+            if claim is not None and claim.expires_ms <= now_ms:
+                claim = None
             # A retry is answered before membership is checked: its sender may have left since.
-            if held is not None and (answer := _answer_retry(send, held)) is not None:
+            if claim is not None and (answer := _answer_retry(send, claim)) is not None:
                 outcomes.append(answer)
                 continue
             if missing:
                 outcomes.append(visibility.no_such_group(conversation))
                 continue
             if head.importing:
-                outcomes.append(_half_imported(conversation))
+                outcomes.append(visibility.half_imported(conversation))
                 continue
             if send.sender is not None and not users.contains(members, send.sender):
                 outcomes.append(visibility.not_a_member(send.sender, conversation))
@@ -104,7 +94,7 @@ class Planner:
             if isinstance(life_ms, QimError):
                 outcomes.append(life_ms)
                 continue
-            message_id = self._next_id() if held is None else held.message_id
+            message_id = self._next_id() if claim is None else claim.message_id
             version, seq = version + 1, seq + 1
             if message_id > activity:
                 activity = message_id
@@ -134,7 +124,7 @@ class Planner:
     ) -> Plan:
         self._check_deadline(command)
         if command.body is not None and access.head.importing:
-            raise _half_imported(command.conversation)
+            raise visibility.half_imported(command.conversation)
         if command.body is not None and not access.is_member:
             raise visibility.not_a_member(command.user, command.conversation)
         if (
@@ -203,32 +193,11 @@ class Planner:
         return Commit(conversation, head.version, after, events, messages, {}), [None]
 
     def create_group(self, command: CreateGroup, head: Head | None) -> Plan:
-        modes = command.shared_history + 2 * command.mention_only
-        origin = blake3(bytes([modes]) + command.users).digest(16)
-        if head is None:
-            empty = Head(
-                shared_history=command.shared_history,
-                origin=origin,
-                owner=command.actor,
-                mention_only=command.mention_only,
-            )
-            return self._transition(command, empty, command.users, joined=True)
-        if (head.origin, head.owner) != (origin, command.actor):
-            raise Conflict(
-                f"group {ids.group_id_of(command.conversation)} was created with other members, "
-                "another actor or another mode; use add_members and remove_members to change it"
-            )
-        return None, [None]
+        return membership.create(command, head, self._seq_floor, self._next_id), [None]
 
     def change_members(self, command: ChangeMembers, head: Head, members: bytes) -> Plan:
         self._check_deadline(command)
-        if command.joining and head.importing:
-            raise _half_imported(command.conversation)
-        _check_actor(command, head, members)
-        select = users.difference if command.joining else users.intersection
-        if changed := select(command.users, members):
-            return self._transition(command, head, changed, joined=command.joining)
-        return None, [None]
+        return membership.change(command, head, members, self._seq_floor, self._next_id), [None]
 
     def _is_held(self, conversation: bytes, head: Head) -> bool:
         return head.held or self._policies[conversation[:8]].held
@@ -256,61 +225,13 @@ class Planner:
         if 0 < command.not_after_ms < self._now_ms:
             raise Unavailable("this change waited too long, and was not made; try again")
 
-    def _transition(
-        self, command: CreateGroup | ChangeMembers, head: Head, changed: bytes, *, joined: bool
-    ) -> Plan:
-        conversation = command.conversation
-        count = head.member_count + (users.count(changed) if joined else -users.count(changed))
-        if count > GROUP_MAX_MEMBERS:
-            raise PayloadTooLarge(
-                f"the group would have {count:,} members; the limit is {GROUP_MAX_MEMBERS:,}"
-            )
-        event_id, seq = self._next_id(), max(head.last_seq, self._seq_floor) + 1
-        after = replace(
-            head, version=head.version + 1, last_seq=seq, membership_version=seq, member_count=count
-        )
-        tell_all = max(count, head.member_count) <= MEMBERSHIP_BROADCAST_MAX
-        event = CommitEvent(
-            Kind.MEMBERSHIP,
-            event_id,
-            conversation,
-            after.version,
-            seq,
-            actor=command.actor,
-            audience_version=seq if tell_all else 0,
-            previous_membership_version=head.membership_version,
-            joined=joined,
-            changed=changed,
-        )
-        transition = Transition(seq, joined, event_id if joined else head.activity)
-        commit = Commit(conversation, head.version, after, [event], [], {}, transition, changed)
-        return commit, [None]
 
-
-def _half_imported(conversation: bytes) -> Unavailable:
-    return Unavailable(
-        f"{ids.conversation_id(conversation)} is half imported, so its members are past ones; "
-        "wait for `qim import`, or run it again to finish the import"
-    )
-
-
-def _check_actor(command: ChangeMembers, head: Head, members: bytes) -> None:
-    """Checked here, against the head that the commit replaces, so a removal can't be raced."""
-    actor = command.actor
-    if actor is None or (not command.joining and command.users == users.pack(actor)):
-        return
-    if not users.contains(members, actor):
-        raise visibility.not_a_member(actor, command.conversation)
-    if not command.joining and actor != head.owner:
-        raise PermissionDenied("only the group's creator may remove others; anyone may leave")
-
-
-def _answer_retry(send: Send, held: Claim) -> Sent | Conflict | None:
+def _answer_retry(send: Send, claim: Claim) -> Sent | Conflict | None:
     """None when the key is only reserved, and this attempt should finish the send."""
-    if held.conversation != send.conversation or held.fingerprint != send.fingerprint:
-        other = "conversation" if held.conversation != send.conversation else "body"
+    if claim.conversation != send.conversation or claim.fingerprint != send.fingerprint:
+        other = "conversation" if claim.conversation != send.conversation else "body"
         return Conflict(
             f"this client_message_id was already used with another {other}; "
             "give each new message a new one"
         )
-    return Sent(held.message_id, held.seq, True) if held.seq else None
+    return Sent(claim.message_id, claim.seq, True) if claim.seq else None

@@ -11,7 +11,7 @@ from qim_store._model.constants import (
     UNREAD_PRECISE_LIMIT,
     UNREAD_SCAN_BUDGET,
 )
-from qim_store._model.errors import NotFound, PermissionDenied
+from qim_store._model.errors import NotFound, PermissionDenied, Unavailable
 from qim_store._model.records import GONE, Head, MessageRecord, Transition
 from qim_store._model.results import Unread
 
@@ -75,6 +75,13 @@ def not_a_member(user: int, conversation: bytes) -> PermissionDenied:
 
 def no_such_group(conversation: bytes) -> NotFound:
     return NotFound(f"there is no group {ids.group_id_of(conversation)}; call create_group first")
+
+
+def half_imported(conversation: bytes) -> Unavailable:
+    return Unavailable(
+        f"{ids.conversation_id(conversation)} is half imported, so its members are past ones; "
+        "wait for `qim import`, or run it again to finish the import"
+    )
 
 
 def clip(spans: Sequence[Span], after: int, before: int) -> list[Span]:

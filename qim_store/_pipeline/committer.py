@@ -12,26 +12,17 @@ They may so be published twice; the repeat has the same dispatch ids and is drop
 
 import asyncio
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import compress
 from time import perf_counter
 
-from msgspec import Struct
-
-from qim_store._model import ids, users, visibility
-from qim_store._model.commands import (
-    ChangeMembers,
-    Command,
-    CreateGroup,
-    Delete,
-    Hold,
-    Revise,
-    Send,
-    in_doubt,
-)
+from qim_store._model import visibility
+from qim_store._model.commands import Command, CreateGroup, Delete, Hold, Revise, in_doubt
 from qim_store._model.commit import Commit
 from qim_store._model.errors import CorruptEntry, OutcomeUnknown, Overloaded, QimError, Unavailable
 from qim_store._model.planner import Outcome, Plan, Planner
 from qim_store._model.records import CommitEvent, Head, encode
+from qim_store._model.turns import Other, Turn, first_turns
 from qim_store._pipeline.id_source import IdSource
 from qim_store._pipeline.meters import Meter, trace
 from qim_store._pipeline.notes import Policies
@@ -42,18 +33,6 @@ from qim_store.contracts import OUTBOX, CommitLog, MessageStore, unbroken
 _RACES_MAX = 64
 _RECOVERY_BATCH = 1_024
 _RECOVERY_BATCHES_MAX = 64
-
-_Other = Revise | CreateGroup | ChangeMembers | Delete | Hold
-
-
-class _Turn(Struct, gc=False):
-    """What one conversation does in a round: a run of sends, or one other command."""
-
-    conversation: bytes
-    indexes: list[int]
-    sends: list[Send]
-    other: _Other | None = None
-    next: "_Turn | None" = None  # of the same conversation
 
 
 class Committer:
@@ -86,7 +65,7 @@ class Committer:
                 if self._may_have_backlog:
                     await self._recover(or_go_on=True)
                 with unbroken():
-                    for turns in _first_turns(commands):
+                    for turns in first_turns(commands):
                         await self._run_rounds(turns, decided)
             syncing = perf_counter()
             await self._messages.barrier()
@@ -126,7 +105,7 @@ class Committer:
                 return True
         return False
 
-    async def _run_rounds(self, turns: list[_Turn], decided: dict[int, Outcome]) -> None:
+    async def _run_rounds(self, turns: list[Turn], decided: dict[int, Outcome]) -> None:
         backoff, races = None, 0
         while turns:
             lost = await self._round(turns, decided)
@@ -142,7 +121,7 @@ class Committer:
                 backoff = backoff or Backoff(0.001, 0.1)
                 await backoff.pause()
 
-    async def _round(self, turns: list[_Turn], decided: dict[int, Outcome]) -> set[bytes]:
+    async def _round(self, turns: list[Turn], decided: dict[int, Outcome]) -> set[bytes]:
         """Returns the conversations in which another writer got there first."""
         keys = [send.claim_key for turn in turns for send in turn.sends]
         lap = perf_counter()
@@ -156,7 +135,7 @@ class Committer:
             self.damage_met += 1
             decided.update({index: copy.copy(error) for index in turns[0].indexes})
             return set()
-        senders = await self._member_senders(turns, loaded.heads)
+        senders = await self._rosters.for_senders(turns, loaded.heads)
         lap = self.meter.step("load", lap)
         now_ms, next_id = await self._id_source.ready()
         claims = dict(zip(keys, loaded.claims, strict=True))
@@ -184,26 +163,24 @@ class Committer:
             accepted = await self._messages.commit(commits, now_ms) if commits else []
             if not all(accepted):
                 lost = {c.conversation for c, ok in zip(commits, accepted, strict=True) if not ok}
-                for index in (
-                    i for turn in turns if turn.conversation in lost for i in turn.indexes
-                ):
-                    del planned[index]
+                commits = list(compress(commits, accepted))
+                kept = (turn.indexes for turn in turns if turn.conversation not in lost)
+                planned = {index: planned[index] for own in kept for index in own}
         except Unavailable:
             planned = {}  # nothing was written
             raise
-        finally:
+        finally:  # after any other failure, these are the commands that are in doubt
             decided.update(planned)
 
         lap = self.meter.step("store", lap)
         events = list(loaded.unpublished)
         for commit in commits:
-            if commit.conversation not in lost:
-                events += commit.events
-                if commit.transition is not None:
-                    self._rosters.learn(commit.events[0])
+            events += commit.events
+            if commit.transition is not None:
+                self._rosters.learn(commit.events[0])
         await self._publish(events)
         self.meter.step("publish", lap)
-        if new := [c for c in commits if not c.previous_version and c.conversation not in lost]:
+        if new := [commit for commit in commits if not commit.previous_version]:
             await self._honour_late_holds(new)
         return lost
 
@@ -216,7 +193,7 @@ class Committer:
         ]
         policies = await self._policies.of({hold.conversation[:8] for hold in holds})
         outcomes: dict[int, Outcome] = {}
-        for turns in _first_turns([h for h in holds if policies[h.conversation[:8]].held]):
+        for turns in first_turns([h for h in holds if policies[h.conversation[:8]].held]):
             await self._run_rounds(turns, outcomes)
         for outcome in outcomes.values():
             if isinstance(outcome, QimError):
@@ -233,33 +210,7 @@ class Committer:
         await self._messages.confirm(events)
         trace("commit", events)
 
-    async def _member_senders(
-        self, turns: Sequence[_Turn], heads: Sequence[Head | None]
-    ) -> list[bytes]:
-        """For each turn, packed members, with all who send in it. Never loads a whole roster."""
-        allowed: list[bytes] = []
-        unknown: list[tuple[int, int]] = []
-        for turn, head in zip(turns, heads, strict=True):
-            if head is None or not head.membership_version:
-                is_group = ids.is_group(turn.conversation)
-                members = b"" if is_group else ids.packed_participants(turn.conversation)
-            elif (
-                roster := self._rosters.cached(turn.conversation, head.membership_version)
-            ) is None:
-                members, senders = b"", {send.sender for send in turn.sends}
-                unknown += [(len(allowed), s) for s in sorted(s for s in senders if s is not None)]
-            else:
-                members = roster
-            allowed.append(members)
-        if unknown:
-            pairs = [(turns[at].conversation, sender) for at, sender in unknown]
-            found = await self._messages.transitions(pairs, latest=True)
-            for (at, sender), transitions in zip(unknown, found, strict=True):
-                if transitions and transitions[-1].joined:
-                    allowed[at] += users.pack(sender)
-        return allowed
-
-    async def _plan(self, planner: Planner, command: _Other, head: Head | None) -> Plan:
+    async def _plan(self, planner: Planner, command: Other, head: Head | None) -> Plan:
         conversation = command.conversation
         try:
             if isinstance(command, CreateGroup):
@@ -270,12 +221,13 @@ class Committer:
                 access = visibility.access(command.user, conversation, head, transitions)
                 (target,) = await self._messages.get([(conversation, command.seq)], latest=True)
                 return planner.revise(command, access, target)
-            if isinstance(command, Delete | Hold):
-                refs, is_hold = [(conversation, seq) for seq in command.seqs], type(command) is Hold
-                targets = await self._messages.get(refs, bodies=is_hold, latest=True)
-                if isinstance(command, Hold):
-                    return planner.hold(command, head, targets)
-                return planner.delete(command, head, targets)
+            if isinstance(command, Delete):
+                refs = [(conversation, seq) for seq in command.seqs]
+                return planner.delete(command, head, await self._messages.get(refs, latest=True))
+            if isinstance(command, Hold):  # which stores each message again, with its body
+                refs = [(conversation, seq) for seq in command.seqs]
+                targets = await self._messages.get(refs, bodies=True, latest=True)
+                return planner.hold(command, head, targets)
             if head is None:
                 raise visibility.no_such_group(conversation)
             roster = await self._rosters.at(conversation, head.membership_version)
@@ -283,33 +235,6 @@ class Committer:
         except QimError as error:
             self.damage_met += isinstance(error, CorruptEntry)
             return None, [error]
-
-
-def _first_turns(commands: Sequence[Command]) -> Iterator[list[_Turn]]:
-    """Each conversation's first. A key that two of them want starts a new lot: the first wins."""
-    first: list[_Turn] = []
-    last: dict[bytes, _Turn] = {}
-    wanted: dict[bytes, bytes] = {}
-    for index, command in enumerate(commands):
-        conversation = command.conversation
-        previous = last.get(conversation)
-        if not isinstance(command, Send):
-            turn = _Turn(conversation, [index], [], command)
-        else:
-            if wanted.setdefault(command.claim_key, conversation) != conversation:
-                yield first
-                first, last, wanted, previous = [], {}, {command.claim_key: conversation}, None
-            if previous is not None and previous.other is None:
-                previous.indexes.append(index)
-                previous.sends.append(command)
-                continue
-            turn = _Turn(conversation, [index], [command])
-        last[conversation] = turn
-        if previous is None:
-            first.append(turn)
-        else:
-            previous.next = turn
-    yield first
 
 
 def _after_failure(

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from qim_store._model.errors import QimError, ReadinessFailed, StoreClosed, Unavailable
 from qim_store._model.records import GroupDispatch
 from qim_store._model.stats import CORRUPT_ENTRY, JOB_STOPPED, WRITE_FAILED, HandleStats
+from qim_store._pipeline import settling
 from qim_store._pipeline.archiver import HistoryArchiver
 from qim_store._pipeline.batcher import Batcher
 from qim_store._pipeline.committer import Committer
@@ -29,13 +30,12 @@ from qim_store._pipeline.sharing import IDENTITY_BYTES, for_each
 from qim_store._pipeline.signals import DeliveryListener, MailboxWatchers, Pulse
 from qim_store._pipeline.stores import Stores
 from qim_store._pipeline.supervisor import Job, Supervisor
-from qim_store.contracts import OUTBOX, Lease, unbroken
+from qim_store.contracts import Lease
 
 HOUSEKEEPING_EVERY_S = 1.0
 CATCH_UP_AT_OPEN_S = 5.0
 FINISH_AT_CLOSE_S = 30.0
 _DRAIN_TIMEOUT_S = 10.0
-_FIRST_POLL_S, _POLL_S = 0.004, 0.05  # for stages that another process runs
 
 
 class Pipeline:
@@ -107,7 +107,7 @@ class Pipeline:
         """Until each shard that is delivered here has replayed its log, or has stopped."""
         own = {f"mailbox/{shard}" for shard in self._shards if self._delivers(shard)}
         while any(map(self._supervisor.runs, own - self._ready - self._supervisor.stopped.keys())):
-            await self._moved.after(self._moved.count, _POLL_S)
+            await self._moved.after(self._moved.count, settling.POLL_S)
 
     def start_workers_soon(self) -> None:
         """For a forked child, whose parent has made the checks of `start_workers`."""
@@ -161,30 +161,14 @@ class Pipeline:
 
     async def settle(self) -> None:
         """Until reads reflect all that the outbox holds now."""
-        with unbroken():  # after a rollback, the ends that it waits for might never come
-            await self._settle()
+        await settling.settle(self._stores, self._moved, self._check_can_settle)
 
-    async def _settle(self) -> None:
-        log, sessions = self._stores.log, self._stores.sessions
-
-        async def fanned_out() -> bool:
-            return (await log.bounds(OUTBOX)).checkpoint >= outbox_end
-
-        async def look(shard: int) -> None:
-            marks, end = await self._stores.mailboxes.lane_watermarks(shard), behind[shard]
-            if replay_from(marks) >= end and await sessions.checkpoint(shard) >= end:
-                del behind[shard]
-
-        async def all_delivered() -> bool:
-            await for_each(look, list(behind))
-            return not behind
-
-        outbox_end = (await log.bounds(OUTBOX)).end
-        await self._until(fanned_out, "fanout")
-        bounds = await for_each(log.bounds, self._shards)
-        behind = {shard: own.end for shard, own in enumerate(bounds) if own.end}
-        stages = (f"{stage}/{shard}" for shard in behind for stage in ("mailbox", "sessions"))
-        await self._until(all_delivered, *stages)
+    def _check_can_settle(self, stages: Sequence[str]) -> None:
+        if self._closed:
+            raise StoreClosed("the store was closed before it had settled")
+        self.check_stages(*stages)
+        if not self._has_workers and self._stores.mailboxes.backend.exclusive:
+            raise Unavailable("nothing delivers while this store is open with workers=False")
 
     async def _check_log(self, shard: int) -> None:
         # Another handle may be delivering and trimming, so each bound is read on its safe side.
@@ -192,24 +176,6 @@ class Pipeline:
         marks = await self._stores.mailboxes.lane_watermarks(shard)
         bounds = replace(await self._stores.log.bounds(shard), first=first)
         bounds.check(shard, max(replay_from([mark]) for mark in marks))
-
-    async def _until(self, done: Callable[[], Awaitable[bool]], *stages: str) -> None:
-        poll_s = _FIRST_POLL_S
-        while True:
-            seen = self._moved.count
-            if await done():
-                return
-            if self._closed:
-                raise StoreClosed("the store was closed before it had settled")
-            self.check_stages(*stages)
-            if not self._has_workers and self._stores.mailboxes.backend.exclusive:
-                raise Unavailable("nothing delivers while this store is open with workers=False")
-            await self._stores.log.barrier()  # also raises if a store can't write any more
-            await self._stores.sessions.barrier()
-            if await done():
-                return
-            await self._moved.after(seen, poll_s)
-            poll_s = min(2 * poll_s, _POLL_S)
 
     def _jobs(self) -> dict[str, Job]:
         stores = self._stores

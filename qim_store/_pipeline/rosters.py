@@ -1,10 +1,12 @@
 """Groups' members at a version. A version never changes, so the cache is never stale."""
 
 from collections import OrderedDict
+from collections.abc import Sequence
 
-from qim_store._model import users
+from qim_store._model import ids, users
 from qim_store._model.constants import MIB
-from qim_store._model.records import CommitEvent
+from qim_store._model.records import CommitEvent, Head
+from qim_store._model.turns import Turn
 from qim_store.contracts import MessageStore
 
 _CACHE_BYTES = 32 * MIB
@@ -29,6 +31,28 @@ class Rosters:
             members = await self._messages.members_at(conversation, version)
             self._keep(conversation, version, members)
         return members
+
+    async def for_senders(self, turns: Sequence[Turn], heads: Sequence[Head | None]) -> list[bytes]:
+        """For each turn, packed members: at least those who send in it. Loads no roster."""
+        allowed: list[bytes] = []
+        unknown: list[tuple[int, int]] = []
+        for turn, head in zip(turns, heads, strict=True):
+            if head is None or not head.membership_version:
+                is_group = ids.is_group(turn.conversation)
+                members = b"" if is_group else ids.packed_participants(turn.conversation)
+            elif (roster := self.cached(turn.conversation, head.membership_version)) is None:
+                members, senders = b"", {send.sender for send in turn.sends}
+                unknown += [(len(allowed), s) for s in sorted(s for s in senders if s is not None)]
+            else:
+                members = roster
+            allowed.append(members)
+        if unknown:
+            pairs = [(turns[at].conversation, sender) for at, sender in unknown]
+            found = await self._messages.transitions(pairs, latest=True)
+            for (at, sender), transitions in zip(unknown, found, strict=True):
+                if transitions and transitions[-1].joined:
+                    allowed[at] += users.pack(sender)
+        return allowed
 
     def learn(self, change: CommitEvent) -> None:
         """Derive the roster after a committed change from the one before, if that is at hand."""
