@@ -9,6 +9,7 @@ from datetime import timedelta
 from itertools import islice
 from os import PathLike
 from typing import Any, TypeGuard, TypeVar
+from uuid import UUID
 
 from qim_store._model import users as user_sets
 from qim_store._model.constants import (
@@ -30,6 +31,15 @@ T = TypeVar("T")
 def wrong_type(name: str, expected: str, value: object) -> InvalidArgument:
     # The value stays out of the message: it may be a body or a key.
     return InvalidArgument(f"{name} must be {expected}, not {type(value).__name__}")
+
+
+def wrong_id(name: str, id_type: type, value: object) -> InvalidArgument:
+    """For a user's or a group's id that is not of the store's `id_type`."""
+    expected = "an int" if id_type is int else f"a {id_type.__name__}"
+    fix = f"this store has ids={id_type.__name__}, so convert it"
+    if isinstance(value, str | UUID):
+        fix += f", or create a store with ids={'str' if isinstance(value, str) else 'UUID'}"
+    return InvalidArgument(f"{wrong_type(name, expected, value)}; {fix}")
 
 
 def too_large(name: str, size: int, limit: int, unit: str, fix: str) -> PayloadTooLarge:
@@ -149,6 +159,8 @@ def user_list(name: str, value: object, limit: int) -> list[int]:
         raise PayloadTooLarge(f"{name} has more than the limit of {limit:,} users")
     if found and (set(map(type, found)) != {int} or min(found) < 0 or max(found) >= ID_LIMIT):
         for index, user in enumerate(found):
+            if isinstance(user, str | UUID):
+                raise wrong_id(f"{name}[{index}]", int, user)
             identifier(f"{name}[{index}]", user)
     return found
 

@@ -56,7 +56,7 @@ def number(name: str, value: object) -> int:
     if type(value) is int and 0 <= value < ID_LIMIT:
         return value
     if isinstance(value, str | UUID):
-        raise spelling.wrong_id(int, name, value)
+        raise checks.wrong_id(name, int, value)
     return checks.identifier(name, value)
 
 

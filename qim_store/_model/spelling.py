@@ -41,18 +41,11 @@ def name_of(id_type: type, label: str, value: object) -> bytes:
         return checks.short_bytes(label, checks.utf8(label, str.__str__(value)))
     if id_type is UUID and isinstance(value, UUID):
         return value.bytes
-    raise wrong_id(id_type, label, value)
+    raise checks.wrong_id(label, id_type, value)
 
 
 def id_of(id_type: type, name: bytes) -> Id:
     return name.decode() if id_type is str else UUID(bytes=name)
-
-
-def wrong_id(id_type: type, label: str, value: object) -> InvalidArgument:
-    fix = f"this store has ids={id_type.__name__}, so convert it"
-    if (given := type_of(value)) is not None and not isinstance(value, int):
-        fix += f", or create a store with ids={given.__name__}"
-    return InvalidArgument(f"{checks.wrong_type(label, ID_TYPES[id_type], value)}; {fix}")
 
 
 def conversation_text(value: object) -> str:
