@@ -25,6 +25,11 @@ _MIN_WINDOW_MS = 1_000
 _TAIL = struct.Struct(">H5s")
 
 
+def writer_name(writer_id: int) -> str:
+    """In the registry, of both its lease and the fact that holds its window."""
+    return f"writer/{writer_id}"
+
+
 def absurd_clock(seconds: float) -> ClockUnsafe:
     return ClockUnsafe(f"the clock reads {seconds}, which is not Unix seconds from 2020 to 2200")
 

@@ -6,13 +6,28 @@ from collections.abc import Callable
 
 from qim_store._model.constants import HLC_WINDOW_MS
 from qim_store._model.errors import Unavailable
-from qim_store._model.hlc import RANDOM_BYTES, WRITER_ID_LIMIT, HybridClock
+from qim_store._model.hlc import RANDOM_BYTES, WRITER_ID_LIMIT, HybridClock, writer_name
 from qim_store._model.records import CLOCK_WINDOWS, ClockWindow, encode
+from qim_store._pipeline.sharing import for_each
 from qim_store.contracts import Lease, ShardRegistry
 
 _REGION_ID = 0
 _LEASE_TTL_S = 2 * HLC_WINDOW_MS / 1000
 _ATTEMPTS = 8
+_WRITERS_IN_A_STEP = 16
+
+
+async def clock_windows(registry: ShardRegistry) -> dict[str, bytes]:
+    """Each stored window, by its writer's name."""
+    found: dict[str, bytes] = {}
+    # Writers take the lowest free id, but one may have died before it stored a window.
+    for start in range(0, WRITER_ID_LIMIT, _WRITERS_IN_A_STEP):
+        names = list(map(writer_name, range(start, start + _WRITERS_IN_A_STEP)))
+        values = await for_each(registry.fact, names)
+        if not any(values):
+            break
+        found |= {name: value for name, value in zip(names, values, strict=True) if value}
+    return found
 
 
 class IdSource:
@@ -50,9 +65,7 @@ class IdSource:
 
     async def forget_wall_time(self) -> None:
         """Accept the clock as it is. Windows keep their ends, so ids still never repeat."""
-        for writer_id in range(WRITER_ID_LIMIT):
-            if (stored := await self._registry.fact(name := f"writer/{writer_id}")) is None:
-                return
+        for name, stored in (await clock_windows(self._registry)).items():
             window = ClockWindow(CLOCK_WINDOWS.one(stored).end_ms)
             await self._registry.swap_fact(name, stored, encode(window))
 
@@ -64,7 +77,7 @@ class IdSource:
 
     async def _become_writer(self) -> tuple[Lease, HybridClock]:
         for writer_id in range(WRITER_ID_LIMIT):
-            lease = await self._registry.acquire(f"writer/{writer_id}", self._owner, _LEASE_TTL_S)
+            lease = await self._registry.acquire(writer_name(writer_id), self._owner, _LEASE_TTL_S)
             if lease is not None:
                 self._stored = await self._registry.fact(lease.name)
                 window = CLOCK_WINDOWS.one(self._stored) if self._stored else ClockWindow()
