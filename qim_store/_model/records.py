@@ -1,7 +1,12 @@
 """What is stored. Each record is a MessagePack array that starts with its format version.
 
 Field order is the format. A field may be added at the end, with a default; any other change
-needs a new version. Times are Unix milliseconds.
+needs a new version. An earlier release ignores such a field, and drops it when it stores the
+record again. Times are Unix milliseconds.
+
+A dispatch's digest covers the bytes of its CommitEvent, which recovery and fanout decode and
+encode again. So a field added there must be left out of the bytes while it has its default, and
+must keep its default until no process of an earlier release is running.
 """
 
 from collections.abc import Iterable
