@@ -14,7 +14,7 @@ class MessageArchive(Store, ABC):
     async def put(self, records: Sequence[MessageRecord]) -> None:
         """Store whole records. Of one message's, the highest stamp stays, in any order.
 
-        After a failure, any of them may be there.
+        After a failure or cancellation, any of them may be there.
         """
 
     @abstractmethod

@@ -38,7 +38,9 @@ class Backend(ABC):
     - A write is not durable until a later `barrier()` returns.
     - A read returns only what is durable, and never less than what a finished barrier covered.
     - `Unavailable` means that nothing was written. After `OutcomeUnknown` or cancellation a
-      write happened wholly or not at all, and repeating it is safe.
+      write happened wholly or not at all, and repeating it is safe. A compare-and-set that did
+      happen answers False when repeated.
+    - A read that fails or is cancelled loses nothing, and may be repeated.
     - If it can roll back while a handle is open, it calls `check_unbroken` before each call.
     - Damage raises `CorruptEntry`. Use after `close()` raises `StoreClosed`.
     """
@@ -58,7 +60,7 @@ class Backend(ABC):
 
     @abstractmethod
     async def barrier(self) -> None:
-        """Return once every earlier write is durable."""
+        """Return once every earlier write is durable. If it fails, any of them may not be."""
 
     @abstractmethod
     async def close(self) -> None:
@@ -88,12 +90,13 @@ class Backend(ABC):
 
 
 class Store:
-    """The part that all contracts share."""
+    """The part that all contracts share. `Backend` says what holds for each of their methods."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
 
     async def barrier(self) -> None:
+        """The backend's barrier, which covers all its stores."""
         await self.backend.barrier()
 
     async def hand_over(self, dependent: "Store") -> None:

@@ -44,7 +44,11 @@ class CommitLog(Store, ABC):
 
     @abstractmethod
     async def append(self, records: Mapping[int, Sequence[bytes]]) -> None:
-        """Add records to streams, in order. After a failure, a prefix of each may be there."""
+        """Add records to streams, in order.
+
+        After a failure or cancellation, a prefix of each may be there. Repeating the call adds
+        those again, so consumers must know a repeat.
+        """
 
     @abstractmethod
     async def read(self, stream: int, offset: int, limit: int) -> LogSlice:
@@ -54,7 +58,8 @@ class CommitLog(Store, ABC):
         """
 
     @abstractmethod
-    async def bounds(self, stream: int) -> LogBounds: ...
+    async def bounds(self, stream: int) -> LogBounds:
+        """What the stream holds now, and its checkpoint."""
 
     @abstractmethod
     async def save_checkpoint(self, stream: int, offset: int) -> None:

@@ -53,6 +53,8 @@ class MailboxStore(Store, ABC):
 
         A higher `shard_epoch` moves the shard to another log: offsets may start again, and
         watermarks become absent, while entries stay. No lane may be behind then.
+
+        After `OutcomeUnknown` or cancellation the shard may have no owner; claim it again.
         """
 
     @abstractmethod
@@ -61,7 +63,7 @@ class MailboxStore(Store, ABC):
 
         Raises CorruptEntry for a known id with another digest; Conflict for an unknown id at
         an offset that the shard has reached, unless progress there was forgotten; and
-        Overloaded while a lane is LANE_RUN_AHEAD_MAX dispatches behind.
+        Overloaded while a lane is 4,096 dispatches behind.
         """
 
     @abstractmethod
@@ -132,8 +134,9 @@ class MailboxStore(Store, ABC):
 
         A lane that fails, or makes no headway for `patience` seconds, is reported in `behind`
         and holds back no other. Finish it by passing the deliveries above its watermark again.
-        After an error, the first of them may have been applied; pass them all again.
-        `lanes` limits the work to some lanes. An override must end in the same state as this.
+        After an error or cancellation, the first of them may have been applied; pass them all
+        again. `lanes` limits the work to some lanes. An override must end in the same state as
+        this.
         """
         self._check_apply(fence, deliveries)
         return await apply_stepwise(OneByOne(self), fence, deliveries, lanes, patience)

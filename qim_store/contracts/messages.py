@@ -33,6 +33,9 @@ class MessageStore(Store, ABC):
         False means that the head is no longer at `previous_version` (0: no head), or that
         `claim_blocks` for one of its keys. It may leave those keys reserved, as claims with
         `seq == 0`. No two commits in a call share a conversation or a key.
+
+        After `OutcomeUnknown` or cancellation, any of them may be stored, each wholly, and the
+        keys of the rest may be reserved.
         """
 
     @abstractmethod
@@ -109,7 +112,8 @@ class MessageStore(Store, ABC):
         """Compare and set each (key, expected, value), by itself. Durable on return.
 
         No two share a key. A key has 1 to 250 bytes, and a value from none to 1 MiB.
-        After False, `notes` shows the value that stood in the way, or a later one.
+        After False, `notes` shows the value that stood in the way, or a later one. After
+        `OutcomeUnknown` or cancellation, any of them may be set.
         """
 
     @abstractmethod

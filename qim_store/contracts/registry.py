@@ -42,6 +42,7 @@ class ShardRegistry(Store, ABC):
     async def acquire_many(
         self, names: Sequence[str], owner: bytes, ttl_s: float
     ) -> Sequence[Lease | None]:
+        """`acquire` for each. After a failure or cancellation, any of them may be held."""
         return [await self.acquire(name, owner, ttl_s) for name in names]
 
     async def attend(self, owner: bytes, ttl_s: float) -> Sequence[bytes]:

@@ -22,6 +22,9 @@ class SessionStore(Store, ABC):
         `joins` are (conversation, packed users), and add it to each one's set. `reads` are
         (conversation, user, seq), and raise a read position. `checkpoint` is (shard, the next
         log offset to project), and raises that.
+
+        After `OutcomeUnknown` or cancellation any part may be stored, but the checkpoint only with
+        all the rest.
         """
 
     @abstractmethod
