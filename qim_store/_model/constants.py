@@ -1,4 +1,4 @@
-"""Every constant and limit. Those from the Q-IM specification keep their names."""
+"""The shared constants and limits. Those from the Q-IM specification keep their names."""
 
 from typing import Final
 

@@ -33,6 +33,8 @@ from qim_store._model.mailbox import (
 from qim_store._model.records import Codec, Record
 from qim_store._model.watermarks import ABSENT
 
+PROGRESS_MARK_FACT = "progress-mark"  # in the registry: what progress may be forgotten next
+
 _NO_WATERMARKS = watermarks.pack_offsets([ABSENT] * LANE_COUNT)
 
 

@@ -8,13 +8,14 @@ from qim_store._model.constants import (
     ID_LIMIT,
 )
 from qim_store._model.records import Codec, Record, encode
+from qim_store._model.shard_state import PROGRESS_MARK_FACT
 from qim_store._pipeline.archiver import WATERMARK, stored_point
 from qim_store._pipeline.materializer import replay_from
 from qim_store._pipeline.sharing import for_each
 from qim_store._pipeline.stores import Stores
 from qim_store.contracts import OUTBOX
 
-_MARK, _TRIM_MARKS, _OUTBOX_MARKS = "progress-mark", "shard-marks", "outbox-marks"
+_SHARD_MARKS_FACT, _OUTBOX_MARKS_FACT = "shard-marks", "outbox-marks"
 _MARKS_IN_A_WINDOW = 8
 
 
@@ -53,8 +54,8 @@ class Retention:
     async def trim_logs(self) -> None:
         """Below each stream's slowest consumer, and below where it ended a window ago."""
         shards = range(self._stores.mailboxes.shards)
-        await self._trim_after(shards, self._stores.log.replay_window_ms, _TRIM_MARKS)
-        await self._trim_after([OUTBOX], self._outbox_window_ms, _OUTBOX_MARKS)
+        await self._trim_after(shards, self._stores.log.replay_window_ms, _SHARD_MARKS_FACT)
+        await self._trim_after([OUTBOX], self._outbox_window_ms, _OUTBOX_MARKS_FACT)
 
     async def _trim_after(self, streams: Sequence[int], window_ms: int, fact: str) -> None:
         if not window_ms:
@@ -94,7 +95,7 @@ class Retention:
         all those through while the progress that recognizes them is still there.
         """
         registry, mailboxes = self._stores.registry, self._stores.mailboxes
-        stored = await registry.fact(_MARK)
+        stored = await registry.fact(PROGRESS_MARK_FACT)
         if stored is not None:
             mark = _MARKS.one(stored)
             if self._now_ms() - mark.at_ms < self._replay_window_ms or not await drain():
@@ -102,5 +103,5 @@ class Retention:
             for shard, offset in enumerate(mark.log_offsets):
                 await mailboxes.forget_progress(shard, offset)
         marks = await for_each(mailboxes.lane_watermarks, range(mailboxes.shards))
-        offsets = list(map(replay_from, marks))
-        await registry.swap_fact(_MARK, stored, encode(ProgressMark(self._now_ms(), offsets)))
+        latest = ProgressMark(self._now_ms(), list(map(replay_from, marks)))
+        await registry.swap_fact(PROGRESS_MARK_FACT, stored, encode(latest))

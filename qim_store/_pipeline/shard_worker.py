@@ -45,8 +45,7 @@ class ShardWorker:
         self._taken = 0  # a lagging lane may rejoin once it has passed every offset below this
 
     async def run(self, on_ready: Callable[[], None]) -> None:
-        """`on_ready` is called once the backlog found at takeover has been tried."""
-        self._lagging.clear()
+        """Run it once. `on_ready` is called when the backlog found at takeover has been tried."""
         (readiness,) = await self._materializer.prepare_takeover(ShardTakeover([self._shard]))
         backlog_end = (await self._log.bounds(self._shard)).end
         self._taken = readiness.replay_from
