@@ -35,6 +35,8 @@ def index_page(im, db, wait=0):
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit("usage: python search_bot.py STORE_URL INDEX_FILE")
     index = sqlite3.connect(sys.argv[2])
     index.executescript(SCHEMA)
     with qim_store.open_blocking(sys.argv[1], workers=False) as messenger:
