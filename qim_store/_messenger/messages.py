@@ -102,7 +102,7 @@ async def by_seq(core: Core, user: int, key: bytes, seqs: Sequence[int]) -> list
 async def with_bodies(
     core: Core, records: Sequence[MessageRecord | None]
 ) -> list[MessageRecord | None]:
-    """Whole records for as many as fit in a page, one at least. None for one that has expired."""
+    """Whole records for as many as fit in a page, as any one does. None for an expired one."""
     whole: list[MessageRecord | None] = []
     partial: dict[int, MessageRecord] = {}
     size = 0

@@ -16,7 +16,7 @@ from qim_store._messenger.messenger import Messenger
 from qim_store._messenger.translation import Argument, Translation
 from qim_store._model import checks
 from qim_store._model.commands import Outgoing
-from qim_store._model.errors import QimError
+from qim_store._model.errors import OutcomeUnknown, QimError, Unavailable
 from qim_store._model.results import SendAck
 from qim_store.contracts import unbroken
 
@@ -137,7 +137,15 @@ def _translated(name: str) -> Callable[..., Awaitable[Any]]:
             if (reworded := await translation.reworded(error)) is error:
                 raise
             raise reworded.with_traceback(error.__traceback__) from error.__cause__
-        return await translation.outward(result, returned)
+        try:
+            return await translation.outward(result, returned)
+        except Unavailable as error:  # which would say that nothing was written
+            if name != "edit":  # the one write that answers with ids that it was not given
+                raise
+            raise OutcomeUnknown(
+                "the edit was stored, but the ids that it mentions could not be read; "
+                f"fetch it with get_messages. The cause: {error}"
+            ) from error
 
     return call
 

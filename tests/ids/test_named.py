@@ -7,7 +7,15 @@ import pytest
 
 import qim_store
 from qim_servers._cli import main
-from qim_store import ConfigError, InvalidArgument, Outgoing, Unavailable, direct, group
+from qim_store import (
+    ConfigError,
+    InvalidArgument,
+    OutcomeUnknown,
+    Outgoing,
+    Unavailable,
+    direct,
+    group,
+)
 from qim_store._messenger import names
 from qim_store._messenger.host import Host
 from qim_store._messenger.id_type import stored_id_type
@@ -112,6 +120,19 @@ class TestNamed(Suite):
         (answer,) = await im.send_many([Outgoing("cy", direct("cy", "bob"), "m")])
         assert isinstance(answer, Unavailable)
         assert await inbox(im, "bob") == []
+
+    async def test_a_stored_edit_is_not_reported_as_unwritten(self, harness):
+        im = await harness.open(ids=str)
+        seq = (await im.send("ann", CHAT, "m", mentions=["cy"])).conversation_seq
+        im = await harness.restart(im)  # so that the mention's name has to be read
+        stall = harness.hold(harness.stores(im).messages, "confirm", after=True, times=1)
+        editing = harness.spawn(im.edit("ann", CHAT, seq, "edited"))
+        await stall.reached()
+        harness.fail(harness.stores(im).messages, "notes")
+        stall.release()
+        with pytest.raises(OutcomeUnknown, match="edit was stored"):
+            await editing
+        assert await inbox(im, "bob") == ["edited"]
 
     def test_the_blocking_twin_and_the_tools(self, harness):
         with qim_store.open_blocking(harness.url, ids=str) as root:

@@ -7,6 +7,7 @@ from qim_store._messenger.calls.base import Calls
 from qim_store._model import checks, ids, visibility
 from qim_store._model import users as packing
 from qim_store._model.constants import PAGE_MAX_ITEMS
+from qim_store._model.errors import OutcomeUnknown, Unavailable
 from qim_store._model.inbox import NO_MARKS
 from qim_store._model.results import InboxState, StoredId, Unread
 from qim_store._model.spelling import Id
@@ -27,9 +28,18 @@ class Unreads(Calls):
         user, key = self._acting(user, conversation)
         checks.identifier("seq", seq)
         access = await messages.access_of(self._core.stores.messages, user, key)
+        # Never cached, since any handle may set a mark. Read first, so a failure writes nothing.
+        marks = await inbox.marks_of(self._core, self._tenant, user)
         await self._core.pipeline.reads.submit([(key, user, min(seq, access.newest_seq()))], 0)
-        if (await inbox.marks_of(self._core, self._tenant, user)).get(key, NO_MARKS).marked_unread:
-            await inbox.update(self._core, user, access, {"marked_unread": False})
+        if marks.get(key, NO_MARKS).marked_unread:
+            try:
+                await inbox.update(self._core, user, access, {"marked_unread": False})
+            except (Unavailable, OutcomeUnknown) as error:
+                # A repeat of this call might find the mark gone, and then tell no device.
+                raise OutcomeUnknown(
+                    "the read position is stored, but the user's devices may still show the mark; "
+                    "call update_inbox with marked_unread=False"
+                ) from error
 
     async def unread_total(self, user: Id) -> Unread:
         """For the badge. Hidden conversations add nothing, and muted ones only mentions."""

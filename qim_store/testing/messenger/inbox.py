@@ -12,6 +12,7 @@ from qim_store import (
     Messenger,
     OutcomeUnknown,
     PermissionDenied,
+    Unavailable,
     Unread,
 )
 from qim_store.testing.harness import Harness, Suite
@@ -80,6 +81,22 @@ class InboxSuite(Suite):
             await im.update_inbox(A, AB, pinned=True)
         await im.update_inbox(A, AB, pinned=True)
         assert [event.inbox for event in await events_of(im, A)] == [InboxState(pinned=True)]
+
+    async def test_a_failed_mark_read_says_whether_the_position_moved(
+        self, harness: Harness, im: Messenger
+    ) -> None:
+        (seq,) = await say(im, B, AB, "m")
+        await im.update_inbox(A, AB, marked_unread=True)
+        await im.settle()
+        outage = harness.fail(harness.stores(im).messages, "notes", times=None)
+        with pytest.raises(Unavailable):
+            await im.mark_read(A, AB, seq)
+        outage.release()
+        assert (await listed(im, A))[AB].read_seq == 0
+        harness.fail(harness.stores(im).messages, "swap_notes")
+        with pytest.raises(OutcomeUnknown, match="marked_unread=False"):
+            await im.mark_read(A, AB, seq)
+        assert (await listed(im, A))[AB].read_seq == seq
 
     async def test_pinned_come_first_and_hidden_return_with_news(self, im: Messenger) -> None:
         await im.create_group(7, [A, B])
