@@ -1,13 +1,19 @@
 """What is public is for ever, so adding or losing a name must be a decision."""
 
 import inspect
+import re
 import subprocess
 import sys
+from enum import EnumType
 
 import pytest
 
+import qim_servers.client
 import qim_store
 import qim_store.contracts
+import qim_store.testing
+from qim_store._messenger.options import Options, StoreOptions
+from qim_store._model import results, stats
 
 LIBRARY = """
     BlockingMessenger ClockUnsafe ConfigError Conflict ConversationId ConversationItem
@@ -28,11 +34,63 @@ CONTRACTS = """
     SessionStore ShardRegistry Store StoreUrl Transition WatermarkAdvance check_unbroken
     claim_blocks conversation_key unbroken
 """
-MESSENGER = """
-    add_members backup close conversations create_group edit history listen mark_read members
-    recall remove_members send send_many settle stats sync tenant unread
-    changes delete_message erase_user get_messages hold purge read_positions release_hold
-    retention_policy set_retention_policy unread_total update_inbox
+CLIENT = """
+    Client ConnectionState DeviceLimitExceeded Kicked PendingSend ProtocolViolation RateLimited
+    RoomMessage SendFailed StateChanged StoreReset TokenExpired Typing Update UpdatesDropped connect
+"""
+SEND_OPTIONS = """client_message_id=None, type='text', mentions=(), reply_to=None, metadata=None,
+    counts_as_unread=True, retention=None"""
+FUNCTIONS = f"""
+    direct(a, b)  group(group_id)  Outgoing(sender, conversation, body, *, {SEND_OPTIONS})
+    open(url, **options)  open_blocking(url, **options)
+    open_mailbox_store(url, **options)  open_message_store(url, **options)
+"""
+MESSENGER = f"""
+    send(sender, conversation, body, *, {SEND_OPTIONS})  send_many(messages)
+    edit(user, conversation, seq, body, *, if_revision=None)  recall(user, conversation, seq)
+    sync(user, cursor=None, *, device='default', limit=200, wait=0)
+    listen(user, cursor=None, *, device='default')  changes(cursor=None, *, limit=200, wait=0)
+    history(user, conversation, *, before=None, after=None, limit=50)
+    get_messages(user, conversation, seqs)
+    conversations(user, *, device='default', limit=50, page_token=None, include_hidden=False)
+    unread(user, conversation)  unread_total(user)  mark_read(user, conversation, seq)
+    read_positions(user, conversation, *, users=None)
+    update_inbox(user, conversation, *, pinned=None, muted=None, hidden=None, marked_unread=None)
+    create_group(group_id, members, *, history='joined', delivery='all', actor=None)
+    add_members(conversation, users, *, actor=None)
+    remove_members(conversation, users, *, actor=None)
+    members(conversation, *, limit=1000, page_token=None, actor=None)
+    retention_policy()  set_retention_policy(*, default=None, custom=None)
+    hold(*, conversation=None)  release_hold(*, conversation=None, include_messages=False)
+    delete_message(conversation, seq)  erase_user(user)  purge()
+    tenant(tenant_id)  settle(*, timeout=None)  stats()  backup(path)  close()
+"""
+STORE_OPTIONS = "clock mailbox_max_entries mailbox_retention shards"
+OPTIONS = f"""
+    archive archive_after changes_retention dedup_window ids log messages reset_clock workers
+    {STORE_OPTIONS}
+"""
+# In order, since a result can be made, and matched, by position.
+RESULTS = """
+    SendAck(message_id conversation_id conversation_seq client_message_id duplicate durability)
+    Message(message_id conversation_id conversation_seq sender body text type state revision
+        mentions reply_to metadata created_at edited_at expires_at client_message_id
+        counts_as_unread)
+    Event(id kind conversation_id actor message mentioned read_seq added removed inbox)
+    ConversationItem(conversation_id kind peer group_id last_message unread read_seq inbox
+        delivered_conversation_seq)
+    SyncPage(events cursor has_more)  HistoryPage(messages next)  MemberPage(users next)
+    ConversationPage(items next cursor)  InboxState(pinned muted hidden marked_unread)
+    Unread(count exact mentions)  RetentionPolicy(default custom held)  Erasure(erased held)
+    Stats(handle lag shards)  StageStats(batches items seconds steps histogram)
+    HandleStats(stages invariants waiting_writes jobs stopped paused_shards pauses engine)
+    ShardStats(shard log_end lane_watermarks lanes_behind mailbox_lag sessions_lag)
+"""
+ENUMS = """
+    ConversationKind(direct group)  Durability(memory volatile buffered synced)
+    EventKind(message edit recall membership read inbox)
+    MessageState(normal edited recalled expired deleted)
+    RetentionClass(default ephemeral_24h compliance_hold tenant_custom)
 """
 
 
@@ -40,29 +98,75 @@ def public(thing):
     return {
         name
         for name, value in inspect.getmembers(thing)
-        if not name.startswith("_") and not inspect.ismodule(value)
+        if name[0].isalpha() and not inspect.ismodule(value)  # pytest adds some with @
     }
+
+
+def table(text):
+    """`name(words)`, as the words by name."""
+    found = re.findall(r"(\w+)\(((?:[^()]|\(\))*)\)", text)
+    return {name: " ".join(words.split()) for name, words in found}
+
+
+def parameters(function):
+    """Their names, kinds and defaults, as Python writes them."""
+    given = inspect.signature(function).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in given if each.name != "self"]
+    return str(inspect.Signature(bare))[1:-1]
+
+
+def exported(is_wanted):
+    return {name: thing for name in LIBRARY.split() if is_wanted(thing := getattr(qim_store, name))}
 
 
 @pytest.mark.parametrize(
     ("module", "names"),
-    [(qim_store, LIBRARY), (qim_store.contracts, CONTRACTS)],
-    ids=["library", "contracts"],
+    [
+        (qim_store, LIBRARY),
+        (qim_store.contracts, CONTRACTS),
+        (qim_store.testing, "Conformance"),
+        (qim_servers.client, CLIENT),
+    ],
+    ids=["library", "contracts", "testing", "client"],
 )
 def test_modules_export_exactly_these_names(module, names):
     assert set(module.__all__) == public(module) == set(names.split())
 
 
+def test_the_functions_take_exactly_these_parameters():
+    functions = exported(inspect.isfunction) | {"Outgoing": qim_store.Outgoing}
+    assert {name: parameters(each) for name, each in functions.items()} == table(FUNCTIONS)
+
+
 @pytest.mark.parametrize("kind", [qim_store.Messenger, qim_store.BlockingMessenger])
 def test_both_messengers_have_exactly_these_methods(kind):
-    assert public(kind) == set(MESSENGER.split())
+    assert {name: parameters(getattr(kind, name)) for name in public(kind)} == table(MESSENGER)
 
 
-@pytest.mark.parametrize("name", MESSENGER.split())
-def test_the_blocking_twin_takes_the_same_arguments(name):
-    twins = (getattr(kind, name) for kind in (qim_store.Messenger, qim_store.BlockingMessenger))
-    first, second = (inspect.signature(method).parameters for method in twins)
-    assert first == second
+@pytest.mark.parametrize("ids", [int, str])
+def test_an_open_messenger_shows_nothing_more(ids):
+    with qim_store.open_blocking("memory://", ids=ids) as im:
+        assert public(im) == public(im._messenger) == table(MESSENGER).keys()
+
+
+def test_opening_takes_exactly_these_options():
+    assert Options.__optional_keys__ == set(OPTIONS.split())
+    assert StoreOptions.__optional_keys__ == set(STORE_OPTIONS.split())
+
+
+def test_results_have_exactly_these_fields():
+    modules = results.__name__, stats.__name__
+    kinds = [kind for kind in results.Result.__subclasses__() if kind.__module__ in modules]
+    assert {kind.__name__: " ".join(kind.__struct_fields__) for kind in kinds} == table(RESULTS)
+    for kind in kinds:
+        assert public(kind) == {*kind.__struct_fields__, "to_dict"}
+        assert kind.__struct_config__.frozen
+
+
+def test_enums_have_exactly_these_members():
+    kinds = exported(lambda thing: isinstance(thing, EnumType))
+    assert {name: " ".join(kind) for name, kind in kinds.items()} == table(ENUMS)
+    assert all(member.name == member.upper() for kind in kinds.values() for member in kind)
 
 
 def test_importing_the_library_loads_no_backend_and_no_tool():

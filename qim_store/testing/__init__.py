@@ -1,17 +1,19 @@
-"""The conformance suite: subclass `Conformance` in a pytest module, and set its `url`."""
+"""The conformance suite: subclass `Conformance` in a pytest module, and set its `url`.
+
+Only `Conformance` is public. The modules below this one may change in any release.
+"""
 
 import pytest
 
 # This must come before the suites are imported.
 pytest.register_assert_rewrite(f"{__name__}.contracts", f"{__name__}.messenger")
 
-from qim_store.testing.contracts import ContractSuites  # noqa: E402
-from qim_store.testing.messenger import MessengerSuites  # noqa: E402
+from qim_store.testing import contracts, messenger  # noqa: E402
 
 __all__ = ["Conformance"]
 
 
-class Conformance(MessengerSuites, ContractSuites):
+class Conformance(messenger.MessengerSuites, contracts.ContractSuites):
     """Every test of the storage contracts and the messenger, on the backend at `url`.
 
         class TestMine(Conformance):
@@ -21,4 +23,7 @@ class Conformance(MessengerSuites, ContractSuites):
     For each test, `{path}` becomes a fresh directory and `{name}` a fresh identifier, in `url`
     and in `options`, which go to `qim_store.open`. A backend that keeps its data elsewhere than
     `{path}` overrides `snapshot`, `restore` and `wipe`, or the tests that need them are skipped.
+
+    `model_seed` and `model_runs` steer the state machine. Nothing else is public: the tests and
+    their fixtures may change in any release.
     """

@@ -7,7 +7,6 @@ from collections import Counter
 
 import pytest
 
-import qim_store.testing
 from qim_store.testing import Conformance
 
 FORGETFUL_BACKEND = """
@@ -29,10 +28,6 @@ async def open_backend(url, options):
 def python(*arguments, **environment):
     command = [sys.executable, *arguments]
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
-
-
-def test_the_public_surface_is_one_class():
-    assert qim_store.testing.__all__ == ["Conformance"]
 
 
 def test_no_suite_hides_a_test_of_another():

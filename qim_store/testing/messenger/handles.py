@@ -107,6 +107,20 @@ class HandleSuite(Suite):
             im.add_members(G, [A]),
             im.remove_members(G, [A]),
             im.members(G),
+            im.changes(),
+            im.get_messages(A, AB, []),
+            im.unread_total(A),
+            im.read_positions(A, AB),
+            im.update_inbox(A, AB),
+            im.retention_policy(),
+            im.set_retention_policy(),
+            im.hold(),
+            im.release_hold(conversation=AB),
+            im.delete_message(AB, 1),
+            im.erase_user(A),
+            im.purge(),
+            im.stats(),
+            im.backup("never made"),
         ]
         for call in calls:
             with pytest.raises(StoreClosed):
