@@ -36,12 +36,13 @@ class Member(Struct, frozen=True):
     id: int
     admitted_run: str  # the server's `run_name` when a handle was last admitted
     floor: int
+    carried: int  # the highest sequence that came from another store
     seen: bytes
     now_ms: int
 
     @classmethod
     async def ask(cls, server: Server) -> "Member":
-        stored, number, run_name, floor, seen, now_ms = await server.run(_READ)
+        stored, number, run_name, floor, carried, seen, now_ms = await server.run(_READ)
         return cls(
             server,
             stored or b"",
@@ -49,6 +50,7 @@ class Member(Struct, frozen=True):
             int(number or 0),
             (run_name or b"").decode(errors="replace"),
             int(floor or 0),
+            int(carried or 0),
             seen or b"",
             now_ms,
         )
@@ -57,10 +59,12 @@ class Member(Struct, frozen=True):
         """The most writes of the layout's instance `index` that this one's data may rely on."""
         return int.from_bytes(self.seen[index * COUNT_BYTES : (index + 1) * COUNT_BYTES])
 
-    async def swap(self, layout: Layout | None, *, number: int = 0, floor: int = 0) -> bool:
+    async def swap(
+        self, layout: Layout | None, *, number: int = 0, floor: int = 0, carried: int = 0
+    ) -> bool:
         value = b"" if layout is None else encode(layout)
-        run_name = self.server.run_name
-        return bool(await self.server.run(_SWAP, self.stored, value, number, run_name, floor))
+        arguments = self.stored, value, number, self.server.run_name, floor, carried
+        return bool(await self.server.run(_SWAP, *arguments))
 
 
 async def connect_all(settings: Settings, cleanup: AsyncExitStack) -> list[Server]:
@@ -78,12 +82,12 @@ async def ask_all(servers: Sequence[Server]) -> list[Member]:
     return [await Member.ask(server) for server in servers]
 
 
-async def take_in(members: Sequence[Member], layout: Layout, floor: int = 0) -> None:
+async def take_in(members: Sequence[Member], layout: Layout) -> None:
     """Give each blank server one of the ids that the others lack. Racers do the same."""
     free = sorted(set(layout.instances) - {member.id for member in members})
     blanks = [member for member in members if member.layout is None]
     for member, number in zip(blanks, free, strict=True):
-        if not await member.swap(layout, number=number, floor=floor):
+        if not await member.swap(layout, number=number):
             return
 
 

@@ -159,8 +159,9 @@ class _Rebalance:
 
     async def _enter(self, layout: Layout, members: Sequence[Member]) -> None:
         floor = max(member.floor for member in self._members)  # units bring their sequences along
+        carried = max(member.carried for member in self._members)
         for member in members:
-            if not await member.swap(layout, floor=floor):
+            if not await member.swap(layout, floor=floor, carried=carried):
                 raise ConfigError("something else is changing this store's layout")
         await self._make_durable()
 

@@ -10,8 +10,7 @@
 local layout, run, random = take(), take(), take()
 local floor, witnessed = take_number(), take_number()
 
-local meta = call('HMGET', META, 'layout', 'run', 'stamp', 'writes', 'gap_start', 'gap_end',
-  'lost', 'carried')
+local meta = call('HMGET', META, 'layout', 'run', 'stamp', 'writes', 'gap_start', 'gap_end', 'lost')
 if meta[1] ~= layout then fail('STAMP', 'the store has changed') end
 if meta[7] then return '' end
 
@@ -19,8 +18,6 @@ if meta[7] then return '' end
 local restarted = meta[2] ~= run
 local gap_start, gap_end = tonumber(meta[5]), tonumber(meta[6])
 if restarted then
-  floor = floor + tonumber(meta[8] or 0) -- see messages_carry.lua
-  call('HDEL', META, 'carried')
   gap_start = tonumber(meta[4])
   gap_end = math.max(gap_start, witnessed, floor) + 1
   call('HSET', META, 'run', run, 'token', random, 'floor', decimal(floor),

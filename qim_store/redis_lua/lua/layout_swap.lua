@@ -1,14 +1,14 @@
 #!lua flags=no-cluster,allow-oom
 -- Compare and set this instance's copy of the layout. Every handle must be admitted again.
 -- Arguments: the expected layout ('' for none), the new one ('' to leave the store), the
--- instance's id, the run's name, and the lowest floor.
+-- instance's id, the run's name, the lowest floor, and the lowest that `carried` may be.
 -- Returns: 1 if the new layout stands, else 0.
 --#include basics
 
 local expected, layout, instance, run = take(), take(), take(), take()
-local floor = take_number()
+local floor, carried = take_number(), take_number()
 
-local meta = call('HMGET', META, 'layout', 'floor')
+local meta = call('HMGET', META, 'layout', 'floor', 'carried')
 if (meta[1] or '') == layout then return 1 end
 if (meta[1] or '') ~= expected then return 0 end
 if layout == '' then return call('DEL', META) end
@@ -17,5 +17,6 @@ if not meta[1] then
   call('HSET', META, 'writes', 0, 'gap_start', 0, 'gap_end', 0)
 end
 call('HSET', META, 'layout', layout, 'floor', decimal(math.max(floor, tonumber(meta[2] or 0))))
+if carried > tonumber(meta[3] or 0) then call('HSET', META, 'carried', decimal(carried)) end
 call('HDEL', META, 'stamp', 'seen', 'lost')
 return 1

@@ -1,0 +1,48 @@
+"""Sequences that came from another store are above the floor's clock, and are never used again."""
+
+import asyncio
+
+import qim_store
+from qim_store._model.ids import conversation_key
+from qim_store.redis_lua import _placement
+from tests.lsm.support import in_a_loop
+from tests.redis_lua.servers import url_of
+from tests.redis_lua.test_rebalance import rebalance
+
+CARRIED = 1 << 40
+CHAT = conversation_key(0, qim_store.direct(1, 2))
+
+
+async def carry(server, *highest):
+    async with qim_store.open_message_store(url_of([server]), shards=1) as store:
+        for seq in highest:
+            await store.carry_sequences(seq)
+
+
+async def floor_after_restart(server):
+    server.restart()
+    async with qim_store.open_message_store(url_of([server])) as store:
+        return (await store.load([CHAT], [])).seq_floor
+
+
+@in_a_loop
+async def test_a_lower_carry_takes_nothing_back(server):
+    await carry(server, CARRIED, 5)
+    assert await floor_after_restart(server) > CARRIED
+
+
+@in_a_loop
+async def test_a_rebalance_hands_them_to_a_new_instance(start):
+    old, new = start(), start()
+    await carry(old, CARRIED)
+    await rebalance([old], [new])
+    assert await floor_after_restart(new) > CARRIED
+
+
+@in_a_loop
+async def test_the_floor_above_them_still_follows_the_clock(server, monkeypatch):
+    monkeypatch.setattr(_placement, "_FLOOR_LEAST_STEP", 1)
+    await carry(server, CARRIED)
+    first = await floor_after_restart(server)
+    await asyncio.sleep(0.1)
+    assert first + 100 * _placement._FLOOR_PER_MS <= await floor_after_restart(server) < 2 * CARRIED
