@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from qim_store._model import url_options
 from qim_store._model.constants import DAY_MS, RETENTION_MAX_DAYS, SECOND_MS
 from qim_store._model.errors import ConfigError
 from qim_store._model.urls import Address, Servers
@@ -62,15 +63,14 @@ def parse(url: StoreUrl, environment: Mapping[str, str]) -> Settings:
     driver |= _credentials(servers, driver)
     if not all(re.fullmatch("[^\0\ud800-\udfff]*", value) for value in driver.values()):
         raise ConfigError("a Kafka URL's password and options must be UTF-8, without NUL")
-    create = url.choice("create", ("1", "0"))
     return Settings(
         servers.addresses,
         Names(servers.path),
         driver,
         url.number("timeout", 10, 1, 300),
         url.number("replay_window", 7 * _DAY_S, 0, RETENTION_MAX_DAYS * _DAY_S) * SECOND_MS,
-        servers.are_local() if create is None else create == "1",
-        (url.choice("unsafe_dev", ("1", "0")) or environment.get(UNSAFE_DEV_VARIABLE)) == "1",
+        url_options.may_create(url, servers),
+        url_options.unsafe_dev(url, environment, UNSAFE_DEV_VARIABLE),
         url.number("accept_loss", 0, 1, 1 << 31),
     )
 

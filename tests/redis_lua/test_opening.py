@@ -69,6 +69,12 @@ def test_a_bad_url_is_refused_without_its_password(rest):
     assert "hunter2" not in str(caught.value)
 
 
+@in_a_loop
+async def test_a_client_key_needs_its_certificate(server):
+    with pytest.raises(ConfigError, match="needs ssl_certfile"):
+        await qim_store.open(f"rediss://{server.address}?ssl_keyfile=key.pem&timeout=1")
+
+
 def test_the_development_variable_counts_on_loopback_only():
     hosts = "localhost", "127.0.0.2", "[::1]", "host", "localhost.example"
     found = [parsed(f"redis://{host}", QIM_REDIS_ALLOW_UNSAFE_DEV="1").unsafe_dev for host in hosts]
