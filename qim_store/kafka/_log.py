@@ -10,7 +10,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 
 from qim_store._model.cursors import STRETCH_TOKEN_BYTES
 from qim_store._model.errors import InvalidArgument, OutcomeUnknown, Unavailable
-from qim_store.contracts import OUTBOX, Backend, CommitLog, LogBounds, LogSlice
+from qim_store.contracts import Backend, CommitLog, LogBounds, LogSlice
+from qim_store.contracts._streams import check_stream
 from qim_store.kafka._facts import Facts, Stretch
 from qim_store.kafka._session import Session
 from qim_store.kafka._streams import Trimmed, runs
@@ -90,8 +91,7 @@ class KafkaLog(CommitLog):
     async def _session_for(self, streams: Iterable[int]) -> Session:
         session = await self._session()
         for stream in streams:
-            if not OUTBOX <= stream < self.backend.shards:
-                raise InvalidArgument(f"a log of {self.backend.shards} shards has no {stream}")
+            check_stream(stream, self.backend.shards)
         return session
 
 

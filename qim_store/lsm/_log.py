@@ -6,12 +6,12 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from qim_store._model import checks
 from qim_store._model.constants import KIB, MIB
 from qim_store._model.cursors import STRETCH_TOKEN_BYTES
 from qim_store._model.errors import CorruptEntry
 from qim_store._model.records import Codec, Record, encode
 from qim_store.contracts import OUTBOX, Backend, CommitLog, LogBounds, LogSlice
+from qim_store.contracts._streams import check_stream
 from qim_store.lsm import _keys
 from qim_store.lsm._engine import Engine
 from qim_store.lsm._version import Tree
@@ -193,7 +193,7 @@ class LsmLog(CommitLog):
     def _stream(self, number: int) -> _Stream:
         self._engine.check_open()
         if number not in self._streams:
-            checks.integer("stream", number, OUTBOX, self.backend.shards - 1)
+            check_stream(number, self.backend.shards)
         return self._streams[number]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from qim_store._model.cursors import STRETCH_TOKEN_BYTES
 from qim_store.contracts import Backend, CommitLog, LogBounds, LogSlice
+from qim_store.contracts._streams import check_stream
 
 
 class _Stream:
@@ -60,4 +61,4 @@ class MemoryLog(CommitLog):
 
     def _stream(self, number: int) -> _Stream:
         self.backend.check_open()
-        return self._streams[number]
+        return self._streams[check_stream(number, self.backend.shards)]

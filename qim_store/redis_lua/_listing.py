@@ -1,5 +1,7 @@
 """Lists conversations, notes and mailboxes, from the hashes that have a field for each."""
 
+import re
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -14,6 +16,7 @@ _FIELDS, _TAGS = script("list_fields"), script("list_tags")
 
 _KEYS_LOOKED_AT = 4_000  # in one call, during which the server does nothing else
 _START = b"0"
+_CURSOR = re.compile(rb"[0-9]{1,19}")
 
 
 class _Place(Struct, frozen=True, array_like=True):
@@ -56,6 +59,8 @@ async def mailboxes(
 
 def _open(fleet: Fleet, page_token: bytes | None) -> tuple[_Place, Instance]:
     place = open_token(page_token, _Place, _Place())
+    if not (_CURSOR.fullmatch(place.key_cursor) and _CURSOR.fullmatch(place.field_cursor)):
+        raise InvalidArgument("page_token is not from this listing; start from None")
     if not 0 <= place.instance < len(fleet.instances):
         raise InvalidArgument("page_token is from before a rebalance; start from None")
     return place, fleet.instances[place.instance]

@@ -10,6 +10,7 @@ from msgspec import Struct
 from qim_store._model.constants import MIB
 from qim_store._model.cursors import STRETCH_TOKEN_BYTES
 from qim_store.contracts import OUTBOX, CommitLog, LogBounds, LogSlice
+from qim_store.contracts._streams import check_stream
 from qim_store.redis_lua._fleet import write_all
 from qim_store.redis_lua._link import Argument
 from qim_store.redis_lua._placement import OUTBOX_UNIT, SHARD_UNITS
@@ -54,7 +55,7 @@ class RedisLog(RedisStore, CommitLog):
 
     async def append(self, records: Mapping[int, Sequence[bytes]]) -> None:
         fleet = self._fleet()
-        added = [(_unit(stream), own) for stream, own in records.items() if own]
+        added = [(self._unit(stream), own) for stream, own in records.items() if own]
         await write_all(
             [
                 (instance, _APPEND, [fleet.channels, *arguments])
@@ -64,7 +65,7 @@ class RedisLog(RedisStore, CommitLog):
         )
 
     async def read(self, stream: int, offset: int, limit: int) -> LogSlice:
-        unit, tail = _unit(stream), self._tails[stream]
+        unit, tail = self._unit(stream), self._tails[stream]
         while True:
             fleet = self._fleet()
             if tail.quiet_at == offset:
@@ -87,16 +88,16 @@ class RedisLog(RedisStore, CommitLog):
         return (await self._look(stream, 0, 0))[0]
 
     async def save_checkpoint(self, stream: int, offset: int) -> None:
-        unit = _unit(stream)
+        unit = self._unit(stream)
         await self._fleet().home[unit].call(_CHECKPOINT, unit, offset)
 
     async def trim(self, stream: int, before: int) -> None:
-        unit = _unit(stream)
+        unit = self._unit(stream)
         while not await self._fleet().home[unit].call(_TRIM, unit, before):
             pass  # each call drops some, and `before` is fixed
 
     async def stretch_token(self, stream: int, offset: int) -> bytes | None:
-        run_token = await self._fleet().home[_unit(stream)].run_token()
+        run_token = await self._fleet().home[self._unit(stream)].run_token()
         known = self._tails[stream].stretches
         # Within one run of the server, an offset that exists never changes its stretch.
         if known is None or known.run_token != run_token or offset >= known.end:
@@ -111,14 +112,14 @@ class RedisLog(RedisStore, CommitLog):
     async def _look(
         self, stream: int, offset: int, limit: int
     ) -> tuple[LogBounds, bytes, LogSlice]:
-        unit = _unit(stream)
+        unit = self._unit(stream)
         reply = await self._fleet().home[unit].call(_READ, unit, offset, limit)
         first, end, checkpoint, stretches, offsets, records = reply
         return LogBounds(first, end, checkpoint), stretches, LogSlice(offsets, records)
 
-
-def _unit(stream: int) -> bytes:
-    return OUTBOX_UNIT if stream == OUTBOX else SHARD_UNITS[stream]
+    def _unit(self, stream: int) -> bytes:
+        check_stream(stream, self.backend.shards)
+        return OUTBOX_UNIT if stream == OUTBOX else SHARD_UNITS[stream]
 
 
 def _appends(added: Sequence[tuple[bytes, Sequence[bytes]]]) -> Iterator[list[Argument]]:

@@ -10,7 +10,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from qim_store._model import ids, users
+from qim_store._model import checks, ids, users
 from qim_store._model.confirming import confirmed_versions
 from qim_store._model.constants import SECOND_MS
 from qim_store._model.errors import CorruptEntry
@@ -167,7 +167,8 @@ class RedisMessageStore(RedisStore, MessageStore):
     ) -> tuple[Sequence[tuple[int, Sequence[Transition]]], bytes | None]:
         self._check_listing(page_token, limit)
         ids.check_keys([conversation])
-        unit, cursor = unit_of(conversation), open_token(page_token, int, 0)
+        cursor = checks.identifier("page_token's place", open_token(page_token, int, 0))
+        unit = unit_of(conversation)
         call = self._fleet().home[unit].call
         cursor, fields = await call(_MEMBERS_LIST, unit, conversation, cursor, limit)
         found = [

@@ -1,10 +1,18 @@
 """Lists a store's partitions in a table, by walking the ring."""
 
+from qim_store._model import checks
 from qim_store.contracts._listing import open_token, seal_token
 from qim_store.scylla._cql import Cql, Row
 
 _PARTITIONS_LOOKED_AT = 2_000
 _RING_START = -(1 << 63)
+_BIGINT_MAX = (1 << 63) - 1
+
+
+def place_in(page_token: bytes | None, start: int) -> int:
+    """The bigint that a token holds, or `start` for the first page."""
+    place = open_token(page_token, int, start)
+    return checks.integer("page_token's place", place, start, _BIGINT_MAX)
 
 
 async def partitions(
@@ -18,7 +26,7 @@ async def partitions(
     place = f"token(store, {key})"
     rows = await cql.read(
         f"SELECT DISTINCT {place}, store, {key} FROM $.{table} WHERE {place} >= ? LIMIT ?",
-        open_token(page_token, int, _RING_START),
+        place_in(page_token, _RING_START),
         _PARTITIONS_LOOKED_AT,
     )
     found: list[Row] = []

@@ -18,7 +18,7 @@ from qim_store.contracts import (
     MessageStore,
     Transition,
 )
-from qim_store.contracts._listing import open_token, seal_token
+from qim_store.contracts._listing import seal_token
 from qim_store.scylla._conversations import (
     Conversation,
     Conversations,
@@ -28,7 +28,7 @@ from qim_store.scylla._conversations import (
     intent_of,
 )
 from qim_store.scylla._cql import Cql
-from qim_store.scylla._listing import partitions
+from qim_store.scylla._listing import partitions, place_in
 from qim_store.scylla._markers import Marker, Markers
 from qim_store.scylla._recovery import Recovery
 from qim_store.scylla._registers import RACES_MAX, Registers, contended
@@ -136,7 +136,7 @@ class ScyllaMessageStore(ScyllaStore, MessageStore):
         self._check_listing(page_token, limit)
         ids.check_keys([conversation])
         groups = self._rows.groups
-        rows = await groups.users_after(conversation, open_token(page_token, int, -1), limit)
+        rows = await groups.users_after(conversation, place_in(page_token, -1), limit)
         found = sorted(set(rows))
         histories = await groups.transitions([(conversation, user) for user in found])
         token = seal_token(found[-1]) if len(rows) == limit else None
