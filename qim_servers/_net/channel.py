@@ -103,6 +103,8 @@ class Channel(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_open, self._backlog = False, None
+        if self.websocket is not None:
+            self.websocket.on_lost()
         self.resume_writing()
 
     def data_received(self, data: bytes) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from websockets.client import ClientProtocol
+from websockets.protocol import OPEN
 from websockets.uri import parse_uri
 
 from qim_servers._net import websocket
@@ -30,7 +31,8 @@ class Endpoint(NamedTuple):
     def parse(cls, url: object) -> "Endpoint":
         try:
             parts = urlsplit(url if isinstance(url, str) else "")
-            if parts.scheme in _PORTS and parts.hostname and not (parts.query or parts.username):
+            has_extras = parts.query or "@" in parts.netloc
+            if parts.scheme in _PORTS and parts.hostname and parts.port != 0 and not has_extras:
                 parts.hostname.encode("idna")
                 path = parts.path.rstrip("/") or WEBSOCKET_PATH
                 port = parts.port or _PORTS[parts.scheme]
@@ -86,10 +88,14 @@ async def _upgrade(endpoint: Endpoint, channel: Channel) -> None:
     protocol = ClientProtocol(
         parse_uri(str(endpoint)), max_size=websocket.MESSAGE_MAX_BYTES, logger=websocket.quiet
     )
-    answered = asyncio.Event()
-    channel.websocket = websocket.WebSocket(protocol, channel.transport, lambda _: answered.set())
-    protocol.send_request(protocol.connect())
-    channel.websocket.flush()
-    await answered.wait()
-    if protocol.handshake_exc is not None:
-        raise ConnectionRefusedError(str(protocol.handshake_exc))
+    settled = asyncio.Event()
+    channel.websocket = websocket.WebSocket(
+        protocol, channel.transport, lambda _: settled.set(), on_lost=settled.set
+    )
+    if channel.is_open:
+        protocol.send_request(protocol.connect())
+        channel.websocket.flush()
+        await settled.wait()
+    if protocol.state is not OPEN:
+        cause = protocol.handshake_exc or "the server hung up"
+        raise ConnectionRefusedError(f"the WebSocket handshake failed: {cause}")

@@ -20,14 +20,16 @@ quiet.setLevel(logging.CRITICAL)
 class WebSocket:
     """`on_handshake` gets the request on a server, and the response on a client."""
 
-    __slots__ = ("_is_accepted", "_on_handshake", "_transport", "messages", "protocol")
+    __slots__ = ("_is_accepted", "_on_handshake", "_transport", "messages", "on_lost", "protocol")
 
     def __init__(
         self,
         protocol: Protocol,
         transport: asyncio.Transport,
         on_handshake: Callable[[Request | Response], None],
+        on_lost: Callable[[], None] = lambda: None,
     ) -> None:
+        self.on_lost = on_lost
         self.protocol = protocol
         self.messages = 0  # in the last read, pings included
         self._is_accepted = False
