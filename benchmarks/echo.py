@@ -18,7 +18,7 @@ import uvloop
 from qim_servers._cli.loadgen import pacing, spawning, system
 from qim_servers._cli.loadgen.latencies import Latencies
 from qim_servers._cli.loadgen.plan import Load, Plan
-from qim_servers._cli.loadgen.target import for_each
+from qim_servers._cli.loadgen.turns import few_at_a_time
 from qim_servers._net.channel import Channel
 from qim_servers._net.dialing import Endpoint, dial
 from qim_servers._wire import qim_pb2 as pb
@@ -65,7 +65,7 @@ async def _measure(plan: Plan, endpoint: Endpoint, pid: int) -> dict[str, Any]:
 
     clients: Sequence[Channel] = [Client() for _ in range(load.connections)]
     try:
-        await for_each(clients, lambda client: dial(endpoint, client))
+        await few_at_a_time(clients, lambda client: dial(endpoint, client))
         with pacing.rare_collections():
             own, servers = time.process_time(), system.cpu_seconds(pid) or 0
             started = monotonic()

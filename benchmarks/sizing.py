@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import qim_store
+from qim_servers._cli.loadgen import system
 from qim_store._model.records import Kind, encode
 from qim_store._pipeline.fanout import Fanout
 from qim_store._pipeline.signals import Pulse
@@ -24,9 +25,7 @@ FANNED_OUT = 100_000
 
 
 def cpu_seconds(servers):
-    stats = [Path(f"/proc/{server.process.pid}/stat").read_text().split() for server in servers]
-    ticks = [int(fields[13]) + int(fields[14]) for fields in stats]
-    return [time.process_time(), *(count / os.sysconf("SC_CLK_TCK") for count in ticks)]
+    return [time.process_time(), *(system.cpu_seconds(server.process.pid) for server in servers)]
 
 
 async def send(im, chats, count):

@@ -22,7 +22,8 @@ from qim_servers._cli.bench import machine
 from qim_servers._cli.failures import EXIT_CHECK_FAILED, EXIT_ERROR, EXIT_INTERRUPTED, explain
 from qim_servers._cli.loadgen import launch, spawning, system
 from qim_servers._cli.loadgen.plan import Load
-from qim_servers._cli.loadgen.target import Target, for_each
+from qim_servers._cli.loadgen.target import Target
+from qim_servers._cli.loadgen.turns import few_at_a_time
 from qim_servers._net.caller import Caller
 from qim_servers._net.dialing import Endpoint
 from qim_servers._wire import qim_pb2 as pb
@@ -106,7 +107,7 @@ async def idle_cost(server: spawning.Spawned, url: str, count: int) -> Result:
     try:
         sizes = []
         for users in range(WARM_UP), range(WARM_UP, len(callers)):
-            await for_each(users, log_in)
+            await few_at_a_time(users, log_in)
             await asyncio.sleep(1)
             sizes.append(resident_bytes(server.pid))
         if not all(caller.is_open for caller in callers):

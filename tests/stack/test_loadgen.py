@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from qim_servers._cli import main
+from qim_servers._cli.loadgen import spawning
 from qim_servers._net.caller import Caller
 from qim_servers._net.dialing import Endpoint, dial
 from qim_servers._wire import qim_pb2 as pb
@@ -76,6 +77,13 @@ def test_a_spawned_run_passes_and_ignores_the_callers_settings(tmp_path):
         figures = [result[name][share] for share in ("p50", "p90", "p99", "p999", "max")]
         assert 0 < figures[0] < figures[-1]
         assert figures == sorted(figures)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_spawned_server_leaves_the_usual_metrics_port_to_others():
+    """Its port would not tell: where the usual one is taken, any server picks another."""
+    with spawning.stack("memory://") as server:
+        assert b"--metrics-port\x000\x00" in Path(f"/proc/{server.pid}/cmdline").read_bytes()
 
 
 def test_groups_across_gateways_and_transports(stack, loadgen):

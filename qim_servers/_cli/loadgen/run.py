@@ -14,11 +14,12 @@ from qim_servers._cli.loadgen.on_frames import FrameUser
 from qim_servers._cli.loadgen.on_sdk import SdkUser
 from qim_servers._cli.loadgen.plan import Plan
 from qim_servers._cli.loadgen.system import cpu_seconds
-from qim_servers._cli.loadgen.target import Target, for_each
+from qim_servers._cli.loadgen.target import Target
+from qim_servers._cli.loadgen.turns import Rounds, few_at_a_time
 from qim_store import QimError
 
 _STEP_TIMEOUT_S = 60  # for one user to connect, or one group to be made
-_ROUND_S = 0.01
+_POLL_S = 0.01
 _TEND_EVERY_S = 1.0
 _STRAGGLER_PAUSE_S = 0.1
 
@@ -61,9 +62,9 @@ class Run:
                 bare = [user for user in self._users if isinstance(user, FrameUser)]
                 tasks.append(group.create_task(_tend(bare)))
                 try:
-                    await for_each(self._users, connect)
-                    await for_each(self.plan.groups, self._create_group)
-                    await for_each(self._users, _catch_up)
+                    await few_at_a_time(self._users, connect)
+                    await few_at_a_time(self.plan.groups, self._create_group)
+                    await few_at_a_time(self._users, _catch_up)
                 except TimeoutError:
                     raise CommandError("the server stopped answering during the set-up") from None
                 with pacing.rare_collections():
@@ -76,7 +77,7 @@ class Run:
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         finally:
-            await for_each(self._users, lambda user: user.close())
+            await few_at_a_time(self._users, lambda user: user.close())
 
     def cut_short(self) -> None:
         """Send no more, and go on to the check."""
@@ -102,7 +103,7 @@ class Run:
         )
         self.phase, deadline = "Waiting for answers", monotonic() + self.plan.load.wait_s
         while ledger.unanswered and monotonic() < deadline:
-            await asyncio.sleep(_ROUND_S)
+            await asyncio.sleep(_POLL_S)
         server = cpu_seconds(self.target.pid)
         self.usage = Usage(
             time.process_time() - own_before,
@@ -128,28 +129,14 @@ class Run:
                     await asyncio.gather(*map(check, waiting))
 
     async def _pull_in_turn(self, users: Sequence[FrameUser]) -> None:
-        rounds = _Rounds(users, self.plan.load.pull_interval_s)
+        rounds = Rounds(users, self.plan.load.pull_interval_s)
         while True:
             for user in await rounds.next():
                 user.wake.set()
 
 
-class _Rounds:
-    """Gives each user a turn once in `period_s`, evenly spread."""
-
-    def __init__(self, users: Sequence[FrameUser], period_s: float) -> None:
-        self._users, self._per_s = users, len(users) / period_s
-        self._started, self._turns = monotonic(), 0
-
-    async def next(self) -> list[FrameUser]:
-        await asyncio.sleep(_ROUND_S)
-        done, self._turns = self._turns, int((monotonic() - self._started) * self._per_s)
-        count = len(self._users)
-        return [self._users[turn % count] for turn in range(done, self._turns)[:count]]
-
-
 async def _tend(users: Sequence[FrameUser]) -> None:
-    rounds = _Rounds(users, _TEND_EVERY_S)
+    rounds = Rounds(users, _TEND_EVERY_S)
     while True:
         for user in await rounds.next():
             user.tend(monotonic())

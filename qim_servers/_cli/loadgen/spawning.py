@@ -50,7 +50,7 @@ def stack(store: str | None = None, log: str | None = None) -> Iterator[Spawned]
             if url is not None:
                 made = cleanup.enter_context(scratch.store(StoreUrl.parse(url)))
                 variables[name] = str(made.url)
-        command = ["-m", "qim_servers", "serve", "--port", "0", "--json"]
+        command = ["-m", "qim_servers", "serve", "--port", "0", "--metrics-port", "0", "--json"]
         yield cleanup.enter_context(server(command, variables))._replace(secret=secret)
 
 

@@ -1,14 +1,14 @@
 """What a run needs from the operating system: open files, signals, and a process's usage."""
 
 import os
-import resource
 import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
 
 from qim_servers._cli.failures import CommandError
+from qim_servers._cli.open_files import raise_open_file_limit
 
 _SPARE_FILES = 256  # for the interpreter, and for a spawned server's store
 
@@ -16,13 +16,7 @@ _SPARE_FILES = 256  # for the interpreter, and for a spawned server's store
 def allow_open_files(needed: int) -> None:
     """A server that is spawned afterwards inherits the limit."""
     needed += _SPARE_FILES
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in hard, max(soft, needed):  # macOS refuses its own hard limit
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-            break
-    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    if allowed != resource.RLIM_INFINITY and allowed < needed:
+    if (allowed := raise_open_file_limit()) < needed:
         raise CommandError(
             f"these connections need {needed:,} open files, and the limit is {allowed:,}; "
             "use fewer, or raise the hard limit (ulimit -Hn)"

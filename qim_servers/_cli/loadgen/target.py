@@ -1,9 +1,8 @@
 """The servers under load, and logging in to them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from qim_servers._net.caller import Caller
 from qim_servers._net.dialing import Endpoint, dial
@@ -15,9 +14,6 @@ from qim_store import Unavailable
 DEVICE = "loadgen"
 _TOKEN_TTL_S = 2 * 86_400  # longer than any run
 _LOGIN_TIMEOUT_S = 15
-_AT_ONCE = 64  # well inside a listen backlog
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -47,19 +43,3 @@ class Target:
             if isinstance(error, TimeoutError):
                 raise Unavailable(f"{endpoint} did not answer a login") from None
             raise
-
-
-async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[object]]) -> None:
-    """A few at a time. The first error stops the rest, and is raised as it is."""
-    shared = iter(items)
-
-    async def take_turns() -> None:
-        for item in shared:
-            await work(item)
-
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(_AT_ONCE):
-                group.create_task(take_turns())
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None

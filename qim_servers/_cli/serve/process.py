@@ -4,7 +4,6 @@ import asyncio
 import gc
 import json
 import logging
-import resource
 import signal
 import socket
 from contextlib import suppress
@@ -13,6 +12,7 @@ import prometheus_client
 import uvloop
 
 from qim_servers._cli.failures import CommandError
+from qim_servers._cli.open_files import raise_open_file_limit
 from qim_servers._cli.serve.logs import on_loop_error
 from qim_servers._cli.terminal import printable
 from qim_servers._net.dialing import WEBSOCKET_PATH
@@ -23,16 +23,12 @@ from qim_store._model.urls import Address, StoreUrl
 
 logger = logging.getLogger("qim_servers")
 
-_OPEN_FILES = 1 << 20
 _YOUNG_OBJECTS = 50_000  # a batch's objects should die before a collection has to look at them
 
 
 def run(settings: Settings, *, as_json: bool) -> None:
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        wanted = _OPEN_FILES if most == resource.RLIM_INFINITY else most
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
+    raise_open_file_limit()
     try:
         uvloop.run(_serve(settings, as_json))
     except socket.gaierror as error:
