@@ -1,6 +1,6 @@
 """How much each user may ask of one gateway."""
 
-from qim_servers._wire.errors import RateLimited
+from qim_servers._wire.errors import rate_limited
 
 _LIGHT_FACTOR = 10  # reads, read marks and typing, for each message
 
@@ -36,9 +36,9 @@ class Allowance:
 
     def spend_message(self, now_s: float) -> None:
         if wait_s := self._messages.take(now_s):
-            raise RateLimited(
+            raise rate_limited(
                 f"a user may send {self._rate:g} messages a second; wait, then try again",
-                retry_after=wait_s + 0.001,
+                wait_s + 0.001,
             )
 
     def is_unused(self, now_s: float) -> bool:

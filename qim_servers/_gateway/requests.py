@@ -15,14 +15,14 @@ from qim_servers._cluster.presence import Login
 from qim_servers._gateway.audiences import Audiences
 from qim_servers._gateway.connection import Connection, Errand
 from qim_servers._gateway.reads import READS, Reader
-from qim_servers._gateway.writes import Answer, Writes
+from qim_servers._gateway.writes import Writes
 from qim_servers._hooks.lines import Lines
 from qim_servers._hooks.moderator import Moderator
 from qim_servers._tasks import Tasks, expected
 from qim_servers._wire import payloads
 from qim_servers._wire import qim_pb2 as pb
 from qim_servers._wire.errors import ProtocolViolation
-from qim_servers._writer.calls import DONE, WRITES, Call, refusal
+from qim_servers._writer.calls import DONE, WRITES, Answer, Call, refusal
 from qim_store import InvalidArgument, Overloaded, QimError, Unavailable
 from qim_store._model import checks
 from qim_store._model.constants import BODY_MAX_BYTES, GROUP_MAX_MEMBERS, KIB, MENTIONS_MAX

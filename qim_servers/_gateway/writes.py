@@ -2,14 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 from qim_servers._cluster import rpc
 from qim_servers._cluster.peers import Peers
 from qim_servers._tasks import Tasks, expected
 from qim_servers._wire import payloads
 from qim_servers._wire import qim_pb2 as pb
-from qim_servers._writer.calls import Call, Reply, refusal
+from qim_servers._writer.calls import Answer, Call, Reply, refusal
 from qim_servers._writer.writer import Writer
 from qim_store import OutcomeUnknown, Overloaded, Unavailable
 from qim_store._model.constants import MIB
@@ -21,7 +21,6 @@ _WAITING_MAX_BYTES = 256 * MIB
 _CALL_OVERHEAD_BYTES = 2_048
 _LARGE_REPLY_COST_BYTES = 64 << 10  # so that a lot's replies, of up to 1 MiB each, fit in a frame
 
-Answer = Callable[[int, bytes], None]  # gets the reply's opcode and payload
 _Job = tuple[Call, Answer]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from qim_servers._hooks import bodies, metrics
-from qim_servers._hooks.failures import HookFailed
+from qim_servers._hooks.failures import unreadable
 from qim_servers._hooks.notices import Notices, Post
 from qim_servers._writer.calls import Call
 from qim_store import OutcomeUnknown, QimError, SendAck
@@ -42,8 +42,7 @@ class AfterSend:
         try:
             records = await self._lookups.as_they_are(places, _BODIES_MAX_BYTES)
         except QimError as error:
-            why = f"the messages could not be read ({error.code})"
-            raise HookFailed("store", why, may_pass=error.retryable) from error
+            raise unreadable(error) from error
         messages = [_notice(calls[record.message_id], record) for record in records]
         return Post(bodies.envelope("messages.sent", {"messages": messages}), len(messages))
 

@@ -5,6 +5,8 @@ from math import inf
 from time import monotonic
 from typing import Literal
 
+from qim_store import QimError
+
 logger = logging.getLogger("qim_servers")
 
 _QUIET_S = 10.0
@@ -22,6 +24,11 @@ class HookFailed(Exception):
         self.cause = cause
         self.may_pass = may_pass  # whether trying again could help
         self.after_2xx = after_2xx  # the receiver did answer, but what it said is not known
+
+
+def unreadable(error: QimError) -> HookFailed:
+    why = f"the messages could not be read ({error.code})"
+    return HookFailed("store", why, may_pass=error.retryable)
 
 
 class Complaints:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from qim_servers._cluster.presence import Directory
 from qim_servers._hooks import bodies, metrics
-from qim_servers._hooks.failures import HookFailed
+from qim_servers._hooks.failures import unreadable
 from qim_servers._hooks.notices import Notices, Post
 from qim_store import CorruptEntry, QimError
 from qim_store._messenger.lookups import Lookups
@@ -53,8 +53,7 @@ class OfflinePush:
         try:
             shown = await self._lookups.still_shown(audiences)
         except QimError as error:
-            why = f"the messages could not be read ({error.code})"
-            raise HookFailed("store", why, may_pass=error.retryable) from error
+            raise unreadable(error) from error
         messages = [
             _notice(record, absent)
             for record, readers in shown

@@ -6,13 +6,10 @@ from qim_store import QimError
 
 
 class RateLimited(qim_store.Unavailable):
-    """The user has made too many requests. Wait `retry_after` seconds."""
+    """The user has made too many requests. Wait, then try again."""
 
     code = "RATE_LIMITED"
-
-    def __init__(self, message: str = "", *, retry_after: float = 0) -> None:
-        super().__init__(message)
-        self.retry_after = retry_after
+    _retry_after_s = 0.0
 
 
 class TokenExpired(QimError):
@@ -60,6 +57,17 @@ _KINDS: dict[int, type[QimError]] = {
 _CODES = {kind: code for code, kind in _KINDS.items()}
 
 
+def rate_limited(message: str, wait_s: float) -> RateLimited:
+    error = RateLimited(message)
+    error._retry_after_s = wait_s
+    return error
+
+
+def retry_after_s(error: QimError | None) -> float:
+    """The wait that the server asked for, or 0."""
+    return error._retry_after_s if isinstance(error, RateLimited) else 0
+
+
 def pack_error(error: QimError) -> bytes:
     if isinstance(error, qim_store.StoreClosed):  # to a client, only a server on its way down
         error = qim_store.Unavailable("the server is shutting down; try again")
@@ -67,15 +75,15 @@ def pack_error(error: QimError) -> bytes:
         code=next(_CODES[kind] for kind in type(error).__mro__ if kind in _CODES),  # type: ignore[arg-type]
         message=str(error)[:_MESSAGE_MAX_CHARS].encode(errors="replace").decode(),
         retryable=error.retryable,
-        retry_after_ms=round(1000 * error.retry_after) if isinstance(error, RateLimited) else 0,
+        retry_after_ms=round(1000 * retry_after_s(error)),
         resume_cursor=error.resume_cursor if isinstance(error, qim_store.CursorExpired) else None,
     ).SerializeToString()
 
 
 def unpack_error(packed: pb.Error) -> QimError:
     kind = _KINDS.get(packed.code, qim_store.Unavailable if packed.retryable else QimError)
-    if issubclass(kind, RateLimited):
-        return kind(packed.message, retry_after=packed.retry_after_ms / 1000)
+    if kind is RateLimited:
+        return rate_limited(packed.message, packed.retry_after_ms / 1000)
     if issubclass(kind, qim_store.CursorExpired):
         return kind(packed.message, resume_cursor=packed.resume_cursor or None)
     return kind(packed.message)

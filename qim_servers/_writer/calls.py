@@ -1,5 +1,6 @@
 """A client's request on its way to a writer, and the answer."""
 
+from collections.abc import Callable
 from typing import Any, Final
 
 from google.protobuf.message import Message as Payload
@@ -10,6 +11,7 @@ from qim_servers._wire.errors import pack_error
 from qim_store import QimError
 
 Reply = tuple[int, bytes]  # opcode, payload
+Answer = Callable[[int, bytes], None]  # gets a Reply's two parts
 
 DONE: Final[Reply] = pb.DONE, b""
 WRITES: Final[dict[int, type[Payload]]] = {

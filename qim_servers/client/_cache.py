@@ -44,11 +44,10 @@ class Cache:
     """Collects the new `events`, and the `acks` of pending sends, to announce after the commit."""
 
     def __init__(self, db: Connection, user: int, now_ms: int) -> None:
-        self._db, self._user, self._now_ms = db, user, now_ms
+        self.db, self._user, self._now_ms = db, user, now_ms
         self._me = str(user)
         self.events: list[Event] = []
         self.acks: list[pb.SendAck] = []
-        self.wants_older = False  # after `backfill`
         self.wants_backfill = self.has_diverged = False
 
     def batch(self, batch: pb.MailboxBatch) -> None:
@@ -56,14 +55,14 @@ class Cache:
         for event in batch.events:
             self._event(event)
             remember = "INSERT OR IGNORE INTO local_dedup VALUES (NULL, ?)"
-            if self._db.execute(remember, (event.id,)).rowcount:
+            if self.db.execute(remember, (event.id,)).rowcount:
                 fresh.append(event)
         self.events += payloads.unpack_events(fresh)
-        self._db.execute(
+        self.db.execute(
             "DELETE FROM local_dedup WHERE position <= (SELECT max(position) FROM local_dedup) - ?",
             (EVENTS_KEPT,),
         )
-        self._db.execute("UPDATE local_cursor SET cursor = ?, rebuilding = 0", (batch.cursor,))
+        self.db.execute("UPDATE local_cursor SET cursor = ?, rebuilding = 0", (batch.cursor,))
         self.purge()
 
     def pushes(self, events: Sequence[pb.Event]) -> None:
@@ -77,38 +76,39 @@ class Cache:
             was_member = _rules.was_member(conversation, edges, message.conversation_seq)
             self.message(message, while_member=was_member)
         if edges:
-            self._db.execute(
+            self.db.execute(
                 "UPDATE local_conversation SET is_member = ? "
                 "WHERE conversation = ? AND is_member IS NULL",
                 (len(edges) % 2, conversation),
             )
 
-    def backfill(self, conversation: str, page: pb.HistoryBatch, *, is_last: bool) -> None:
-        """Takes pages from the newest back, until older ones can't change the unread count."""
+    def backfill(self, conversation: str, page: pb.HistoryBatch, *, is_last: bool) -> bool:
+        """Takes pages from the newest back. True while older ones could change the unread count."""
         self.history(conversation, page)
         edges = page.membership_edges
         has_left = bool(edges) and not len(edges) % 2
         if has_left and not page.messages and not page.HasField("next"):  # its history is shared
-            self._db.execute("DELETE FROM local_message WHERE conversation = ?", (conversation,))
+            self.db.execute("DELETE FROM local_message WHERE conversation = ?", (conversation,))
         gap_seq = page.next - 1 if page.next > (edges[0] if edges else 0) else 0
-        read_seq = _queries.read_seq(self._db, conversation)
-        self.wants_older = (
+        read_seq = _queries.read_seq(self.db, conversation)
+        wants_older = (
             not (is_last or has_left)
             and gap_seq > read_seq
-            and _queries.count(self._db, self._user, conversation, gap_seq, self._now_ms).exact
+            and _queries.count(self.db, self._user, conversation, gap_seq, self._now_ms).exact
         )
-        self._db.execute(
+        self.db.execute(
             "UPDATE local_conversation SET gap_seq = ?, wants_backfill = ? WHERE conversation = ?",
-            (gap_seq, self.wants_older, conversation),
+            (gap_seq, wants_older, conversation),
         )
+        return wants_older
 
     def skip_backfill(self, conversation: str) -> None:
         skip = "UPDATE local_conversation SET wants_backfill = 0 WHERE conversation = ?"
-        self._db.execute(skip, (conversation,))
+        self.db.execute(skip, (conversation,))
 
     def listed(self, cursor: str) -> None:
         """The rebuild ends with the next batch, so that a crash before then still announces it."""
-        self._db.execute("UPDATE local_cursor SET cursor = ?", (cursor,))
+        self.db.execute("UPDATE local_cursor SET cursor = ?", (cursor,))
 
     def sessions(self, sessions: Sequence[pb.Session]) -> None:
         # The list doesn't say when a group was joined, only that it was after the next item.
@@ -117,19 +117,19 @@ class Cache:
             activities.append(max(activities[-1], session.last_message.message_id))
         for session in sessions:
             conversation, last_seq = session.conversation_id, session.last_message.conversation_seq
-            self._db.execute(_TOUCH_CONVERSATION, (conversation, activities.pop(), last_seq))
+            self.db.execute(_TOUCH_CONVERSATION, (conversation, activities.pop(), last_seq))
             self.read(conversation, session.read_seq)
             if session.HasField("last_message"):
                 self.message(session.last_message, while_member=False)
             if session.unread.count or not session.unread.exact:
-                self._db.execute(
+                self.db.execute(
                     "UPDATE local_conversation SET gap_seq = last_seq, wants_backfill = 1 "
                     "WHERE conversation = ?",
                     (conversation,),
                 )
 
     def sent(self, request: pb.SendMessage, ack: pb.SendAck) -> None:
-        _outbox.confirm(self._db, ack, _rules.fingerprint(request))
+        _outbox.confirm(self.db, ack, _rules.fingerprint(request))
         if ack.duplicate:  # it may have been edited or recalled since
             return
         message = pb.Message(
@@ -151,7 +151,7 @@ class Cache:
 
     def recalled(self, conversation: str, seq: int) -> None:
         """Our own recall, ahead of its event."""
-        for message in _queries.held(self._db, conversation, seq - 1, seq + 1, 1, self._now_ms):
+        for message in _queries.held(self.db, conversation, seq - 1, seq + 1, 1, self._now_ms):
             for field in "body", "mentions", "metadata":
                 message.ClearField(field)
             message.state = pb.Message.RECALLED
@@ -160,11 +160,11 @@ class Cache:
     def message(self, message: pb.Message, *, while_member: bool) -> None:
         """`while_member` is False where it is not known."""
         self._put(message, _rules.freshness(message), while_member=while_member)
-        if message.client_message_id and (ack := _outbox.recognise(self._db, message)):
+        if message.client_message_id and (ack := _outbox.recognise(self.db, message)):
             self.acks.append(ack)
 
     def read(self, conversation: str, read_seq: int) -> None:
-        self._db.execute(
+        self.db.execute(
             "INSERT INTO local_read VALUES (?1, ?2, 0) "
             "ON CONFLICT (conversation) DO UPDATE SET read_seq = max(read_seq, ?2)",
             (conversation, read_seq),
@@ -172,29 +172,29 @@ class Cache:
 
     def purge(self) -> None:
         due = self._now_ms, _PURGE_STEP
-        if self._db.execute(_EXPIRED.format(1), due).fetchone():
-            refilled = self._db.execute(_REFILL.format(_EXPIRED.format("conversation")), due)
+        if self.db.execute(_EXPIRED.format(1), due).fetchone():
+            refilled = self.db.execute(_REFILL.format(_EXPIRED.format("conversation")), due)
             self.wants_backfill |= refilled.rowcount > 0
             rows = _EXPIRED.format("rowid")
-            self._db.execute(f"DELETE FROM local_message WHERE rowid IN ({rows})", due)
+            self.db.execute(f"DELETE FROM local_message WHERE rowid IN ({rows})", due)
 
     def reset(self, *, rebased: bool) -> None:
         """Drops what the server can give again. Event ids stay, so that none is yielded twice."""
         self.clear()
-        self._db.execute(
+        self.db.execute(
             "UPDATE local_cursor "
             "SET old_cursor = coalesce(cursor, old_cursor), cursor = NULL, rebuilding = 1"
         )
         if rebased:  # the sequences that we know may now be other messages'
-            self._db.execute("UPDATE local_cursor SET old_cursor = NULL, diverged = 0")
-            self._db.execute("DELETE FROM local_read")
-            self._db.execute("DELETE FROM local_client_message_id")
-            self._db.execute("UPDATE local_pending SET after_seq = 0")
+            self.db.execute("UPDATE local_cursor SET old_cursor = NULL, diverged = 0")
+            self.db.execute("DELETE FROM local_read")
+            self.db.execute("DELETE FROM local_client_message_id")
+            self.db.execute("UPDATE local_pending SET after_seq = 0")
 
     def clear(self) -> None:
-        self._db.execute("DELETE FROM local_message")
-        self._db.execute("DELETE FROM local_conversation")
-        self._db.execute("DELETE FROM local_read WHERE NOT unsent_seq")
+        self.db.execute("DELETE FROM local_message")
+        self.db.execute("DELETE FROM local_conversation")
+        self.db.execute("DELETE FROM local_read WHERE NOT unsent_seq")
 
     def _event(self, event: pb.Event) -> None:
         conversation = event.conversation_id
@@ -204,7 +204,7 @@ class Cache:
             if (joined := self._me in event.added) or self._me in event.removed:
                 # History tells what is unread from an earlier stay, and what leaving hides.
                 self.wants_backfill = True
-                self._db.execute(
+                self.db.execute(
                     "INSERT INTO local_conversation VALUES (?1, ?2, 0, ?3, 0, 0) "
                     "ON CONFLICT (conversation) DO UPDATE "
                     "SET activity = max(activity, ?2), is_member = ?3, wants_backfill = 1",
@@ -213,7 +213,7 @@ class Cache:
         elif event.HasField("message"):
             self.message(event.message, while_member=event.kind == pb.Event.MESSAGE)
             if event.kind == pb.Event.RECALL:
-                refilled = self._db.execute(_REFILL.format("?"), (conversation,))
+                refilled = self.db.execute(_REFILL.format("?"), (conversation,))
                 self.wants_backfill |= refilled.rowcount > 0
 
     def _put(self, message: pb.Message, freshness: int, *, while_member: bool) -> None:
@@ -232,14 +232,14 @@ class Cache:
             None if message.state == pb.Message.EXPIRED else message.SerializeToString(),
         )
         # Pushes, acks and history run ahead of the cursor, so a restore can fall between them.
-        if self._db.execute(_HOLDS_ANOTHER, row[:3]).fetchone():
-            self._db.execute("UPDATE local_cursor SET diverged = 1")
+        if self.db.execute(_HOLDS_ANOTHER, row[:3]).fetchone():
+            self.db.execute("UPDATE local_cursor SET diverged = 1")
             self.has_diverged = True
-        self._db.execute(_PUT_MESSAGE, row)
+        self.db.execute(_PUT_MESSAGE, row)
         if while_member:
-            self._db.execute(
+            self.db.execute(
                 "UPDATE local_message SET while_member = 1 "
                 "WHERE conversation = ? AND seq = ? AND NOT while_member",
                 place,
             )
-        self._db.execute(_TOUCH_CONVERSATION, (conversation, message.message_id, seq))
+        self.db.execute(_TOUCH_CONVERSATION, (conversation, message.message_id, seq))

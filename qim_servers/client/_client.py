@@ -12,6 +12,7 @@ from qim_servers.client._parts import Parts
 from qim_servers.client._requests import SendOptions
 from qim_servers.client._results import ConnectionState, PendingSend, RoomMessage, Update
 from qim_servers.client._store import now_ms
+from qim_servers.client._updates import UpdateReader
 from qim_store import (
     ConversationId,
     ConversationItem,
@@ -46,7 +47,7 @@ class Client:
 
         There is one queue, which all iterators share. It ends when the client stops or closes.
         """
-        return self._parts.updates
+        return UpdateReader(self._parts.updates)
 
     async def sync(self) -> None:
         """Waits until a pull that began after this call has reached the end and is saved."""

@@ -9,7 +9,7 @@ from qim_servers.client._cache import Cache
 from qim_servers.client._connection import Connection, log
 from qim_servers.client._link import Link
 from qim_servers.client._results import ConnectionState
-from qim_servers.client._store import Store, now_ms
+from qim_servers.client._store import Store
 from qim_store import QimError
 
 
@@ -58,11 +58,11 @@ class Marks:
             await self._store.run(lambda db: _forget(db, mark))
             raise
 
-        def told(db: Sqlite) -> None:
-            _forget(db, mark)
-            Cache(db, self._store.user, now_ms()).read(mark.conversation_id, delta.read_seq)
+        def told(cache: Cache) -> None:
+            _forget(cache.db, mark)
+            cache.read(mark.conversation_id, delta.read_seq)
 
-        await self._store.run(told)
+        await self._store.save(told)
         return True
 
 

@@ -193,7 +193,7 @@ class Puller:
                     break
                 is_last = number == len(_BACKFILL_LIMITS)
                 write = partial(Cache.backfill, conversation=name, page=page, is_last=is_last)
-                if not (await self._store.save(write)).wants_older:
+                if not await self._store.save(write):
                     break
                 before = page.next
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from weakref import WeakValueDictionary
 
 from qim_servers._wire import payloads
 from qim_servers._wire import qim_pb2 as pb
@@ -17,11 +18,11 @@ _EARLY_BATCHES_MAX = 256
 
 
 class _Room:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, turn: asyncio.Lock) -> None:
         self.position = pb.RoomJoin(room=name)
         self.link: Link | None = None  # the one that it is in step on
         self.early: deque[pb.RoomBatch] = deque(maxlen=_EARLY_BATCHES_MAX)
-        self.joining = asyncio.Lock()
+        self.turn = turn
         self.joins = 0  # calls that have not failed
         self.is_rejoining = False
 
@@ -30,9 +31,12 @@ class Rooms:
     def __init__(self, connection: Connection, updates: Updates) -> None:
         self._connection, self._updates = connection, updates
         self._rooms: dict[str, _Room] = {}
+        # By name, so that a join waits for the leave before it, which would otherwise undo it.
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def join(self, name: str) -> None:
-        room = self._rooms.setdefault(name, _Room(name))
+        turn = self._turns.setdefault(name, asyncio.Lock())
+        room = self._rooms.setdefault(name, _Room(name, turn))
         room.joins += 1
         try:
             await self._join(room)
@@ -45,7 +49,7 @@ class Rooms:
     async def leave(self, name: str) -> None:
         self._connection.check()
         if (room := self._rooms.pop(name, None)) is not None and self._connection.link is not None:
-            async with room.joining:  # or a join under way would undo it
+            async with room.turn:  # or a join under way would undo it
                 await self._connection.call(pb.ROOM_LEAVE, pb.RoomLeave(room=name), pb.Done)
 
     async def send(self, request: pb.RoomSend) -> RoomMessage:
@@ -96,7 +100,7 @@ class Rooms:
         room.is_rejoining = False
 
     async def _join(self, room: _Room) -> None:
-        async with room.joining:
+        async with room.turn:
             if self._is_in_step(room) or not self._is_wanted(room):
                 return
             room.early.clear()  # the reply will have them

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 from blake3 import blake3
 
 from qim_servers._wire import qim_pb2 as pb
-from qim_servers._wire.errors import RateLimited, TokenExpired
+from qim_servers._wire.errors import TokenExpired, retry_after_s
 from qim_store import QimError, Unread
 from qim_store._model.records import MessageRecord, State
 from qim_store._model.visibility import UnreadCounter
@@ -29,8 +29,8 @@ class Backoff:
         self._ceiling_s = _FIRST_PAUSE_S
 
     def pause_s(self, error: QimError | None = None) -> float:
-        if isinstance(error, RateLimited) and error.retry_after:
-            return error.retry_after * random.uniform(1, 1.25)
+        if asked_s := retry_after_s(error):
+            return asked_s * random.uniform(1, 1.25)
         pause_s = self._ceiling_s * random.uniform(0.25, 1)
         self._ceiling_s = min(self._ceiling_s * _PAUSE_GROWTH, _PAUSE_MAX_S)
         return pause_s

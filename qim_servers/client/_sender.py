@@ -2,7 +2,6 @@
 
 import asyncio
 from functools import partial
-from sqlite3 import Connection as Sqlite
 
 from qim_servers._wire import payloads
 from qim_servers._wire import qim_pb2 as pb
@@ -171,16 +170,14 @@ class Sender:
     async def _settle(self, request: pb.SendMessage, outcome: pb.SendAck | QimError | None) -> None:
         key, conversation = request.client_message_id, request.conversation_id
 
-        def write(db: Sqlite) -> tuple[bool, bool, Cache]:
-            cache = Cache(db, self._store.user, now_ms())
-            failed = isinstance(outcome, QimError) and _outbox.fail(db, key, outcome)
+        def write(cache: Cache) -> tuple[bool, bool]:
+            failed = isinstance(outcome, QimError) and _outbox.fail(cache.db, key, outcome)
             if isinstance(outcome, pb.SendAck):
                 cache.sent(request, outcome)
-            return failed, _outbox.head(db, conversation) is not None, cache
+            return failed, _outbox.head(cache.db, conversation) is not None
 
-        def written(result: tuple[bool, bool, Cache]) -> None:
-            failed, has_more, cache = result
-            self._store.on_saved(cache)
+        def written(result: tuple[bool, bool]) -> None:
+            failed, has_more = result
             self._lanes[conversation] |= has_more
             if isinstance(outcome, pb.SendAck):
                 self._answer(key, outcome)
@@ -189,7 +186,7 @@ class Sender:
                 self._answer(key, outcome)
 
         # A failure is durable, or a power cut could send what was reported as not sent.
-        await self._store.run(
+        await self._store.save(
             write, durable=isinstance(outcome, QimError), brief=True, then=written
         )
 

@@ -4,11 +4,14 @@ import asyncio
 import time
 from collections.abc import Callable
 from sqlite3 import Connection
+from typing import TypeVar
 
 from qim_servers._wire import qim_pb2 as pb
 from qim_servers.client._cache import Cache
 from qim_servers.client._database import Database
 from qim_servers.client._updates import Updates
+
+T = TypeVar("T")
 
 
 def now_ms() -> int:
@@ -23,15 +26,28 @@ class Store:
         self.on_saved: Callable[[Cache], None] = lambda _: None
         self._updates = updates
 
-    def save(self, write: Callable[[Cache], None], *, brief: bool = False) -> asyncio.Future[Cache]:
-        """Announces what was new after the commit, even if the caller is cancelled."""
+    def save(
+        self,
+        write: Callable[[Cache], T],
+        *,
+        durable: bool = False,
+        brief: bool = False,
+        then: Callable[[T], None] | None = None,
+    ) -> asyncio.Future[T]:
+        """`run`, and announces what was new after the commit, even if the caller is cancelled."""
+        cache: Cache
 
-        def work(db: Connection) -> Cache:
-            cache = Cache(db, self.user, now_ms())
-            write(cache)
-            return cache
+        def work(db: Connection) -> T:
+            nonlocal cache
+            cache = Cache(db, self.user, now_ms())  # anew if another job's failure repeats this one
+            return write(cache)
 
-        return self.run(work, brief=brief, then=self._announce)
+        def saved(result: T) -> None:
+            self._announce(cache)
+            if then is not None:
+                then(result)
+
+        return self.run(work, durable=durable, brief=brief, then=saved)
 
     def _announce(self, cache: Cache) -> None:
         for event in cache.events:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from typing import Self
 
 from qim_servers.client._results import RoomMessage, Update, UpdatesDropped
 from qim_store import Event
@@ -32,10 +33,8 @@ class Updates:
         self._ended = True
         self._changed.set()
 
-    def __aiter__(self) -> "Updates":
-        return self
-
-    async def __anext__(self) -> Update:
+    async def get(self) -> Update:
+        """Raises StopAsyncIteration once it has ended and is empty."""
         while not self._queue:
             if self._ended:
                 raise StopAsyncIteration
@@ -48,6 +47,19 @@ class Updates:
         update = self._queue.popleft()
         self._bytes -= _body_bytes(update)
         return update
+
+
+class UpdateReader:
+    """The application's end. Not a generator, which one cancelled read would end for good."""
+
+    def __init__(self, updates: Updates) -> None:
+        self._updates = updates
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Update:
+        return await self._updates.get()
 
 
 def _body_bytes(update: Update) -> int:

@@ -9,7 +9,9 @@ from qim_servers import client
 from qim_servers._wire.frames import FRAME_HEADER_LEN
 from qim_store import Event, EventKind
 from tests.stack.processes import token
+from tests.stack.raw import eventually
 
+RETURN_S = 60  # after many failures, a client pauses for up to half a minute
 UNLIMITED = {"QIM_PER_USER_MSG_RATE": 100_000, "QIM_PER_USER_MSG_RATE_BURST": 100_000}
 
 
@@ -20,7 +22,7 @@ def connect(server, user, tenant=0, **options):
 async def until(chat, wanted):
     """The updates up to the first that `wanted`, a type or a predicate, accepts."""
     seen = []
-    async with asyncio.timeout(60):
+    async with asyncio.timeout(RETURN_S):
         async for update in chat.updates():
             seen.append(update)
             if isinstance(update, wanted) if isinstance(wanted, type) else wanted(update):
@@ -41,17 +43,11 @@ def texts(updates):
     return [event.message.text for event in events if event.kind is EventKind.MESSAGE]
 
 
-async def eventually(check):
-    async with asyncio.timeout(60):
-        while not await check():
-            await asyncio.sleep(0.02)
-
-
 async def flushed(chat):
     async def is_flushed():
         return all(send.error for send in await chat.pending())
 
-    await eventually(is_flushed)
+    await eventually(is_flushed, wait_s=RETURN_S)
 
 
 async def everything(read, conversation):

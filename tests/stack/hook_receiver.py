@@ -7,7 +7,6 @@ import json
 import socket
 import threading
 import time
-import urllib.request
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -102,10 +101,3 @@ async def until(condition):
         return condition()
 
     await eventually(attempt)
-
-
-def metric(server, name):
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(server.metrics.removesuffix("/metrics") + "/metrics") as page:
-        lines = page.read().decode().splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"{name} "))

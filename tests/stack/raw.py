@@ -112,9 +112,9 @@ def texts(items):
     return [getattr(item, "message", item).text for item in items]
 
 
-async def eventually(attempt, *tolerated):
+async def eventually(attempt, *tolerated, wait_s=WAIT_S):
     """Until `attempt` gives something true, without one of these errors."""
-    async with asyncio.timeout(WAIT_S):
+    async with asyncio.timeout(wait_s):
         while True:
             try:
                 if result := await attempt():

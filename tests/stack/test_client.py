@@ -24,7 +24,6 @@ from qim_store import (
 from tests.stack.client_support import (
     connect,
     enters,
-    eventually,
     everything,
     flushed,
     relayed,
@@ -34,6 +33,7 @@ from tests.stack.client_support import (
     until,
 )
 from tests.stack.processes import token
+from tests.stack.raw import eventually
 
 OURS = direct(1, 2)
 
@@ -156,6 +156,12 @@ async def test_typing_arrives_and_a_room_is_joined_again(stack, tenant):
         await ann.leave_room("hall")
         with pytest.raises(PermissionDenied):
             await ann.send_room("hall", "gone")
+
+
+async def test_a_room_that_is_left_and_joined_at_once_stays_joined(single, tenant):
+    async with connect(single.one, 1, tenant) as ann:
+        await asyncio.gather(ann.join_room("hall"), ann.leave_room("hall"), ann.join_room("hall"))
+        assert (await ann.send_room("hall", "still here")).room_seq == 1
 
 
 async def test_a_kicked_client_stays_away_and_keeps_its_store(stack, tenant):

@@ -10,9 +10,9 @@ from pathlib import Path
 from qim_store import Event, direct
 from tests.long import LONG
 from tests.stack.client_support import (
+    RETURN_S,
     UNLIMITED,
     connect,
-    eventually,
     everything,
     flushed,
     says,
@@ -20,6 +20,7 @@ from tests.stack.client_support import (
     until,
 )
 from tests.stack.processes import Serve, token
+from tests.stack.raw import eventually
 
 KILLS = 15 if LONG else 3
 MESSAGES_MAX = 5_000
@@ -76,7 +77,7 @@ async def test_killing_the_server_loses_and_repeats_nothing(tmp_path):
                 async def has_moved(goal=goal):
                     return slowest() > goal
 
-                await eventually(has_moved)
+                await eventually(has_moved, wait_s=RETURN_S)
                 server.kill()
                 await asyncio.to_thread(server.start)
             for task in load:

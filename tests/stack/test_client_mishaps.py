@@ -13,7 +13,6 @@ from tests.stack.client_support import (
     UNLIMITED,
     connect,
     enters,
-    eventually,
     flushed,
     relayed,
     said,
@@ -21,6 +20,7 @@ from tests.stack.client_support import (
     until,
 )
 from tests.stack.processes import Serve
+from tests.stack.raw import eventually
 
 OURS = direct(1, 2)
 

@@ -1,6 +1,7 @@
 """Logins, the local file, bad input, and the SDK's bounds."""
 
 import asyncio
+import inspect
 import sqlite3
 import ssl
 import subprocess
@@ -21,6 +22,7 @@ from qim_store import (
     Overloaded,
     PayloadTooLarge,
     PermissionDenied,
+    QimError,
     StoreClosed,
     StoreLocked,
     direct,
@@ -30,13 +32,13 @@ from tests.stack.client_support import (
     Nowhere,
     connect,
     enters,
-    eventually,
     said,
     says,
     texts,
     until,
 )
 from tests.stack.processes import Serve, token
+from tests.stack.raw import eventually
 
 OURS = direct(1, 2)
 NAMES = """
@@ -56,12 +58,25 @@ def nowhere():
         yield server
 
 
-def test_exactly_these_names_are_public():
-    def public(thing):
-        return {name for name in dir(thing) if name[0].isalpha()}  # pytest adds some with @
+def public(thing):
+    return {name for name in dir(thing) if name[0].isalpha()}  # pytest adds some with @
 
+
+def test_exactly_these_names_are_public():
     assert set(client.__all__) == public(client) == set(NAMES.split())
     assert public(client.Client) == set(METHODS.split())
+
+
+def test_its_errors_have_only_the_librarys_attributes():
+    for kind in filter(inspect.isclass, map(vars(client).get, client.__all__)):
+        if issubclass(kind, QimError):
+            assert public(kind("m")) == public(QimError("m"))
+
+
+async def test_an_open_client_and_its_updates_show_nothing_more(nowhere):
+    async with connect(nowhere, 1) as ann:
+        assert public(ann) == public(client.Client)
+        assert not public(ann.updates())
 
 
 def test_importing_it_loads_nothing_of_the_server():

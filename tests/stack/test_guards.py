@@ -17,6 +17,7 @@ from qim_servers._wire.errors import (
     ProtocolViolation,
     RateLimited,
     TokenExpired,
+    retry_after_s,
 )
 from qim_store import InvalidArgument, Overloaded, PayloadTooLarge, PermissionDenied
 from tests.stack.processes import SECRET, Serve, token
@@ -160,7 +161,7 @@ async def test_a_users_rate_is_shared_by_devices_and_outlives_them(strict, tenan
     async with logged_in(strict.url, 1, tenant) as a, logged_in(strict.url, 2, tenant) as b:
         with pytest.raises(RateLimited) as refused:
             await a.say(AB, "d")
-        assert 0 < refused.value.retry_after <= 2.01
+        assert 0 < retry_after_s(refused.value) <= 2.01
         await b.say(AB, "e")
         assert texts(await a.pull(4)) == list("abce")
 

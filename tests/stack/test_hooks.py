@@ -14,7 +14,7 @@ import qim_store
 from qim_servers._wire import qim_pb2 as pb
 from qim_store import InvalidArgument, PermissionDenied, Unavailable
 from tests.services.shared import redis_url
-from tests.stack.hook_receiver import ALLOW, SECRET, Receiver, metric, until
+from tests.stack.hook_receiver import ALLOW, SECRET, Receiver, until
 from tests.stack.processes import Serve
 from tests.stack.raw import logged_in, texts
 
@@ -256,8 +256,8 @@ async def test_without_a_verdict_the_policy_decides(policy):
                 assert outcomes == dict.fromkeys(outcomes, False if policy else "unavailable")
                 assert await history(one) == ["private", *(outcomes if policy else ())]
                 assert await outcome("private") is True
-            failed = f'qim_webhook_moderation_total{{outcome="failed_{policy or "closed"}"}}'
-            assert metric(server, failed) > len(outcomes)
+            failed = f"failed_{policy or 'closed'}"
+            assert server.figure("qim_webhook_moderation_total", outcome=failed) > len(outcomes)
             log = server.log()
         assert 1 <= log.count("the moderation webhook at 127.0.0.1 failed") < len(FAULTS)
         assert not any(word in log for word in ("private", "hidden", "pass", SECRET))
@@ -277,7 +277,7 @@ async def test_new_messages_are_reported_in_batches_and_retried(server, receiver
 
     failed = []
     receiver.rules["messages"] = fail_once
-    await until(lambda: not metric(server, 'qim_webhook_pending{hook="after_send"}'))
+    await until(lambda: server.figure("qim_webhook_pending", hook="after_send") == 0)
     async with logged_in(server.url, 1, tenant) as one:
         first = await one.say("d_1_1", "first", "k")
         await until(lambda: failed)
@@ -300,7 +300,7 @@ async def test_messages_are_reported_as_they_are_now(server, receiver, tenant):
         is_first = post.type == SENT and not post.server.released.is_set()
         hold_then(503)(post) if is_first else post.reply()
 
-    await until(lambda: not metric(server, 'qim_webhook_pending{hook="after_send"}'))
+    await until(lambda: server.figure("qim_webhook_pending", hook="after_send") == 0)
     receiver.rules["messages"] = fail_once
     large = "x" * 1_000_000
     async with logged_in(server.url, 1, tenant) as one:
@@ -321,15 +321,15 @@ async def test_messages_are_reported_as_they_are_now(server, receiver, tenant):
 
 
 async def test_what_is_not_reported_is_counted(server, receiver, tenant):
-    await until(lambda: not metric(server, 'qim_webhook_pending{hook="after_send"}'))
+    await until(lambda: server.figure("qim_webhook_pending", hook="after_send") == 0)
     receiver.rules["messages"] = hold_then(400)
-    before, body = metric(server, DROPPED), "x" * 1_040_000
+    before, body = server.figure(DROPPED), "x" * 1_040_000
     for user in range(12):  # a connection is read at a bounded rate
         async with logged_in(server.url, user, tenant) as device:
             await asyncio.gather(*[device.say(f"d_{user}_{user}", body) for _ in range(3)])
-    assert 1 <= metric(server, DROPPED) - before <= 4  # 32 fit
+    assert 1 <= server.figure(DROPPED) - before <= 4  # 32 fit
     receiver.released.set()
-    await until(lambda: metric(server, DROPPED) - before == 36)
+    await until(lambda: server.figure(DROPPED) - before == 36)
 
 
 async def test_a_stopping_server_flushes_for_a_bounded_time():
@@ -359,7 +359,7 @@ async def test_offline_recipients_get_the_message_as_it_is_now(server, receiver,
         is_first = post.type == OFFLINE and not post.server.released.is_set()
         hold_then(503)(post) if is_first else post.reply()
 
-    await until(lambda: not metric(server, 'qim_webhook_pending{hook="offline"}'))
+    await until(lambda: server.figure("qim_webhook_pending", hook="offline") == 0)
     receiver.rules["messages"] = fail_once
     async with logged_in(server.url, 1, tenant) as one, logged_in(server.url, 2, tenant):
         group = await group_of(one, 2, 3, 4, 5, 6, shared_history=True)

@@ -68,7 +68,7 @@ def scene(context, server):
         yield scene
 
 
-def eventually(ask, answer):
+def poll_until(ask, answer):
     """Each try is a round trip to the server, which paces them."""
     deadline = time.monotonic() + 20
     while (found := ask()) != answer:
@@ -103,7 +103,7 @@ def test_two_users_send_go_offline_catch_up_and_recall(scene, server):
     reader.row(chat).click()
     expect(reader.bodies).to_have_text(["one", RECALLED, "three"])
     expect(reader.badge(chat)).to_be_hidden()
-    eventually(lambda: witness.mark_read(chat, 0), 0)
+    poll_until(lambda: witness.mark_read(chat, 0), 0)
 
     reader.draft.fill("f")
     expect(writer.page.locator("#typing")).to_have_text(f"User {scene.other} is typing…")
@@ -148,7 +148,7 @@ def test_long_lists_and_histories_come_in_pages(scene):
     me.mark_read(quiet, nine.send(quiet, "read"))
     for user in range(100, 150):
         me.send(direct(scene.me, user), "hello")
-    eventually(lambda: len(me.sessions()), 52)
+    poll_until(lambda: len(me.sessions()), 52)
     tab = scene.tab(scene.me)
     expect(tab.rows).to_have_count(50)
 
@@ -205,7 +205,7 @@ def test_unsent_messages_outlive_a_reload_and_arrive_once_in_order(scene):
     tab = scene.tab(scene.me, scene.other, via=relay)
     relay.mute()
     tab.send("one", "two")
-    eventually(lambda: witness.texts(chat), ["one"])
+    poll_until(lambda: witness.texts(chat), ["one"])
     # Out of the list's preview, so that only the server can tell that it is a repeat.
     witness.send(chat, "between")
     relay.is_cut = True

@@ -33,7 +33,7 @@ def test_opcodes_are_the_specifications():
         (4, qim_store.ReadinessFailed("m")),
         (5, qim_store.LaneNotReady("m")),
         (6, qim_store.Fenced("m")),
-        (8, errors.RateLimited("m", retry_after=0.25)),
+        (8, errors.rate_limited("m", 0.25)),
         (10, errors.TokenExpired("m")),
         (13, qim_store.ClockUnsafe("m")),
         (14, qim_store.PayloadTooLarge("m")),
