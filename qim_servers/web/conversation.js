@@ -8,7 +8,7 @@ const UNREAD_PRECISE_LIMIT = 200;
 const UNREAD_SCAN_BUDGET = 2_000;
 const NONE = { count: 0, exact: true, mentions: 0 };
 
-export function hasExpired({ state, expires_ms }) {
+function hasExpired({ state, expires_ms }) {
   return state === "EXPIRED" || (expires_ms > 0 && expires_ms <= Date.now());
 }
 

@@ -10,7 +10,7 @@ const DAY_MS = 86_400_000;
 export const nameOf = (user) => `User ${user}`;
 
 /** "Users 2, 3 and 4" */
-export function namesOf(users, isPartial = false) {
+function namesOf(users, isPartial = false) {
   if (users.length === 1) return nameOf(users[0]);
   const named = users.slice(0, users.length > NAMED_MEMBERS ? NAMED_MEMBERS - 1 : -1);
   const rest = users.length - named.length;

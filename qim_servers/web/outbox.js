@@ -69,6 +69,7 @@ export class Outbox {
       // A stand-in, whose revision lets the server's own copy replace it.
       this.#chat.takeMessage({
         ...send,
+        message_id: ack.message_id,
         conversation_seq: ack.conversation_seq,
         sender: this.#chat.me,
         created_ms: Date.now(),

@@ -11,6 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from qim_servers._wire import qim_pb2 as pb
+from qim_servers._wire.frames import Decoder
 from qim_store import direct
 from tests.stack.browser import Peer, Relay, Tab, chromium
 from tests.stack.processes import SECRET, Serve, token
@@ -112,6 +113,20 @@ def test_two_users_send_go_offline_catch_up_and_recall(scene, server):
     for tab in reader, writer:
         expect(tab.bodies).to_have_text(["one", RECALLED, "four"])
         expect(tab.page.locator(".status").last).to_contain_text("edited")
+
+
+def test_ones_own_message_does_not_start_a_rebuild(scene):
+    tab, peer, sent = scene.tab(scene.me, scene.other), scene.peer(scene.other), []
+    tab.page.on("websocket", lambda own: own.on("framesent", lambda frame: sent.append(frame)))
+    tab.page.reload()
+    tab.online()
+    for count_so_far, text in (2, "one"), (4, "two"):
+        tab.send(text)
+        expect(tab.page.locator(".message:not(.pending)")).to_have_count(count_so_far - 1)
+        peer.send(scene.chat, "and?")
+        expect(tab.bodies).to_have_count(count_so_far)
+    opcodes = [opcode for opcode, _, _ in Decoder().feed(b"".join(sent))]
+    assert opcodes.count(pb.PULL_SESSION_LIST) == 1
 
 
 def test_badges_follow_the_server_and_another_tab(scene):
