@@ -4,6 +4,7 @@ import inspect
 import re
 import subprocess
 import sys
+import typing
 from enum import EnumType
 
 import pytest
@@ -131,6 +132,29 @@ def exported(is_wanted):
 )
 def test_modules_export_exactly_these_names(module, names):
     assert set(module.__all__) == public(module) == set(names.split())
+
+
+@pytest.mark.parametrize("module", [qim_store, qim_store.contracts, qim_store.testing])
+def test_tools_can_read_the_signature_of_every_class(module):
+    kinds = [kind for name in module.__all__ if inspect.isclass(kind := getattr(module, name))]
+    assert kinds
+    for kind in kinds:
+        typing.get_type_hints(kind)
+        # One that is made by a built-in's own constructor has no signature in any library.
+        is_built_in = issubclass(kind, Exception | str | bytes)
+        inspect.signature(kind.__init__ if is_built_in else kind)
+
+
+def test_a_materializer_shows_only_its_methods():
+    with qim_store.open_blocking("memory://") as im:
+        shown = public(im._messenger._core.pipeline.materializer)
+    assert shown == {
+        "cursor_at",
+        "materialize",
+        "materialize_many",
+        "prepare_takeover",
+        "pull_mailbox",
+    }
 
 
 def test_the_functions_take_exactly_these_parameters():

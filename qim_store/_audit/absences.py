@@ -7,10 +7,11 @@ from qim_store._audit.rules import Fate, Oldest, Owed, Place
 from qim_store._audit.spill import UNREADABLE
 from qim_store._model import ids, routing, users
 from qim_store._model.records import Codec
+from qim_store._model.shard_state import PROGRESS_MARK_FACT
 from qim_store._pipeline.retention import ProgressMark
 from qim_store._pipeline.sharing import for_each
 
-_PROGRESS_MARK, _MARKS = "progress-mark", Codec(ProgressMark)
+_MARKS = Codec(ProgressMark)
 
 
 class Absences:
@@ -72,7 +73,7 @@ class Absences:
             return Place(at=at)
         if rules.is_remembered(event_id, 0, audit.now_ms()):
             # Read after the progress, so it is at least as new as any forgetting that hid it.
-            mark = await audit.stores.registry.fact(_PROGRESS_MARK)
+            mark = await audit.stores.registry.fact(PROGRESS_MARK_FACT)
             forgetting_ms = 0 if mark is None else _MARKS.one(mark).at_ms
             if rules.is_remembered(event_id, forgetting_ms, audit.now_ms()):
                 return rules.NOWHERE

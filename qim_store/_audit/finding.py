@@ -13,8 +13,9 @@ async def by_client_message_id(
     stores: Stores, tenant: int, sender: int | None, client_message_id: object
 ) -> MessageRecord:
     checks.identifier("tenant", tenant)
-    blank = commands.Outgoing(sender, ids.direct(0, 0), b"")
-    claim_key = commands.prepare_send(tenant, blank, client_message_id).claim_key
+    sender = None if sender is None else ids.number("sender", sender)
+    key, _ = commands.client_key(client_message_id)
+    claim_key = commands.claim_key(tenant, sender, checks.short_bytes("client_message_id", key))
     (claim,) = (await stores.messages.load([], [claim_key])).claims
     if claim is None:
         raise NotFound(

@@ -1,5 +1,6 @@
 """Walks over what a store holds, in bounded steps and through the contracts alone."""
 
+import asyncio
 from array import array
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from functools import partial
@@ -125,14 +126,15 @@ async def changes_of_members(
 
 
 async def conversation_set(
-    store: SessionStore, owner: Owner
+    store: SessionStore, owner: Owner, step: int = STEP
 ) -> AsyncGenerator[Sequence[bytes], None]:
     after = None
-    while keys := await store.conversations(*owner, after, STEP):
+    while keys := await store.conversations(*owner, after, step):
         yield keys
-        if len(keys) < STEP:
+        if len(keys) < step:
             return
         after = keys[-1]
+        await asyncio.sleep(0)  # an embedded store answers without letting other tasks run
 
 
 async def floor_of(mailboxes: MailboxStore, tenant: int, user: int) -> int:

@@ -2,8 +2,8 @@
 
 from contextlib import aclosing
 
+from qim_store._bulk.walking import conversation_set
 from qim_store._messenger import messages
-from qim_store._messenger.conversations import keys_of
 from qim_store._messenger.core import Core
 from qim_store._messenger.inbox import marks_of
 from qim_store._model import inbox
@@ -11,6 +11,7 @@ from qim_store._model.constants import UNREAD_TOTAL_PRECISE_LIMIT
 from qim_store._model.inbox import NO_MARKS
 from qim_store._model.results import InboxState, Unread
 from qim_store._model.visibility import Access
+from qim_store._pipeline import job_names
 from qim_store._pipeline.sharing import for_each
 
 _STEP = 2_048
@@ -20,14 +21,14 @@ _COUNTED_AT_ONCE = 32
 async def unread_total(core: Core, tenant: int, user: int) -> Unread:
     store, now_ms = core.stores.messages, core.now_ms()
     shard = core.stores.mailboxes.shard_of(tenant, user)
-    core.pipeline.check_stages("fanout", f"sessions/{shard}")
+    core.pipeline.check_stages(job_names.FANOUT, job_names.sessions(shard))
     marks, total = await marks_of(core, tenant, user), Unread(0, True, 0)
 
     async def count(pair: tuple[Access, int]) -> tuple[InboxState, Unread]:
         own = inbox.state(marks.get(pair[0].conversation, NO_MARKS), pair[0])
         return own, await messages.unread(store, user, *pair, now_ms)
 
-    async with aclosing(keys_of(core, tenant, user, _STEP)) as steps:
+    async with aclosing(conversation_set(core.stores.sessions, (tenant, user), _STEP)) as steps:
         async for keys in steps:
             accesses = await messages.accesses_of(store, user, keys)
             read_seqs = await core.stores.sessions.read_positions([(key, user) for key in keys])

@@ -18,7 +18,7 @@ _PAGE_MAX_MEMBER_BYTES = 2 * MIB
 async def changes(
     core: Core, tenant: int, cursor: str | None, limit: int, wait_s: float
 ) -> SyncPage:
-    feed = Feed(core.stores.log, core.signer, tenant, core.pipeline.materializer.lineage)
+    feed = Feed(core.stores.log, core.signer, tenant, core.pipeline.lineage)
     with unbroken():  # or a page that was rolled back could get a cursor that still works
         found = await feed.read(cursor, limit, wait_s)
         sizes = accumulate(len(event.changed or b"") for event in found.events)

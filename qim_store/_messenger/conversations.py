@@ -2,8 +2,8 @@
 
 import asyncio
 import heapq
-from collections.abc import AsyncGenerator, Sequence
 
+from qim_store._bulk.walking import conversation_set
 from qim_store._messenger import messages
 from qim_store._messenger.core import Core
 from qim_store._messenger.inbox import marks_of
@@ -14,6 +14,7 @@ from qim_store._model.inbox import NO_MARKS
 from qim_store._model.records import ChatMarks, MessageRecord
 from qim_store._model.results import ConversationItem, ConversationKind, ConversationPage
 from qim_store._model.visibility import Access
+from qim_store._pipeline import job_names
 from qim_store.contracts import Head, MailboxRangeQuery, Transition, unbroken
 
 _STEP = 2_048
@@ -54,24 +55,11 @@ async def conversations(
     return ConversationPage(items, token, cursor)
 
 
-async def keys_of(
-    core: Core, tenant: int, user: int, step: int
-) -> AsyncGenerator[Sequence[bytes], None]:
-    """The user's set, in steps."""
-    after = None
-    while keys := await core.stores.sessions.conversations(tenant, user, after, step):
-        yield keys
-        if len(keys) < step:
-            return
-        after = keys[-1]
-        await asyncio.sleep(0)
-
-
 async def _starting_cursor(core: Core, tenant: int, user: int, device: str) -> str:
     """Taken before the list is read, and no later than the projection, so nothing is missed."""
     mailboxes = core.stores.mailboxes
     shard = mailboxes.shard_of(tenant, user)
-    core.pipeline.check_stages("fanout", f"sessions/{shard}")
+    core.pipeline.check_stages(job_names.FANOUT, job_names.sessions(shard))
     page = await mailboxes.range_scan(MailboxRangeQuery(tenant, user, ID_LIMIT - 1, 1))
     position = page.covered_through_seq
     _, offset = ids.split_mailbox_seq(position)
@@ -91,7 +79,7 @@ async def _newest(
 ) -> list[_Entry]:
     store = core.stores.messages
     best: list[_Entry] = []
-    async for keys in keys_of(core, tenant, user, _STEP):
+    async for keys in conversation_set(core.stores.sessions, (tenant, user), _STEP):
         heads = await store.heads(keys)
         groups = [(key, user) for key in keys if ids.is_group(key)]
         memberships = iter(await store.transitions(groups))

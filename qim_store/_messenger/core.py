@@ -46,6 +46,10 @@ class Core:
 
     def _settle_in(self) -> None:
         """Make all that belongs to one process."""
+        self.name_guard: NameGuard | None = None
+        # Storage that one process owns can't roll back under it.
+        if self.names.id_type is not int and not self.stores.messages.backend.exclusive:
+            self.name_guard = NameGuard(self.names)
         self.pipeline = Pipeline(
             self.stores,
             secret=self._secret,
@@ -54,13 +58,8 @@ class Core:
             mailbox_retention_ms=self._settings.backend.mailbox_retention_ms,
             changes_retention_ms=self._settings.changes_retention_ms,
             archive_after_ms=self._settings.archive_after_ms,
+            around_commit=None if self.name_guard is None else self.name_guard.around_commit,
         )
-        self.name_guard: NameGuard | None = None
-        # Storage that one process owns can't roll back under it.
-        if self.names.id_type is not int and not self.stores.messages.backend.exclusive:
-            commands = self.pipeline.commands
-            self.name_guard = NameGuard(self.names, commands.handle)
-            commands.handle = self.name_guard.commit
         self._loop = asyncio.get_running_loop()
         self._pid = os.getpid()
         self._key_prefix, self._key_numbers = os.urandom(8).hex(), count()

@@ -5,22 +5,20 @@ reads its names again, in the `unbroken` block that commits it.
 """
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from qim_store._messenger.names import Names, note_key
 from qim_store._model import ids, notes, users
 from qim_store._model.commands import ChangeMembers, Command, CreateGroup, Send
 from qim_store._model.planner import Outcome
+from qim_store._pipeline.committer import CommitBatch
 from qim_store.contracts import unbroken
 
 
 class NameGuard:
-    def __init__(
-        self, names: Names, commit: Callable[[list[Command]], Awaitable[Sequence[Outcome]]]
-    ) -> None:
+    def __init__(self, names: Names) -> None:
         self._names = names
-        self._commit = commit
         self._expected: dict[bytes, bytes] = {}
         self._calls = Counter[bytes]()
 
@@ -37,14 +35,16 @@ class NameGuard:
                 if not self._calls[key]:
                     del self._calls[key], self._expected[key]
 
-    async def commit(self, commands: list[Command]) -> Sequence[Outcome]:
+    async def around_commit(
+        self, commit: CommitBatch, commands: Sequence[Command]
+    ) -> Sequence[Outcome]:
         # Gathered before any await: a caller that is cancelled later takes its notes away.
         keys = (key for command in commands for key in _keys_of(command))
         expected = {key: self._expected[key] for key in keys if key in self._expected}
         with unbroken():
             if expected:
                 await self._names.confirm(expected)
-            return await self._commit(commands)
+            return await commit(commands)
 
 
 def _keys_of(command: Command) -> Iterator[bytes]:

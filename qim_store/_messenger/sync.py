@@ -11,6 +11,7 @@ from qim_store._messenger.messages import events_of
 from qim_store._model.errors import LaneNotReady
 from qim_store._model.records import EVENTS
 from qim_store._model.results import EventKind, SyncPage
+from qim_store._pipeline import job_names
 from qim_store._pipeline.materializer import MailboxPullRequest
 from qim_store._pipeline.signals import wait_for_event
 from qim_store.contracts import MailboxPage, unbroken
@@ -67,7 +68,7 @@ async def _pull_after_handover(core: Core, request: MailboxPullRequest) -> Mailb
 
 def _check_delivery(core: Core, request: MailboxPullRequest) -> None:
     shard = core.stores.mailboxes.shard_of(request.tenant_id, request.user_id)
-    core.pipeline.check_stages("fanout", f"mailbox/{shard}")
+    core.pipeline.check_stages(job_names.FANOUT, job_names.mailbox(shard))
 
 
 async def _long_poll(core: Core, request: MailboxPullRequest, wait_s: float) -> MailboxPage:

@@ -7,11 +7,12 @@ from contextlib import asynccontextmanager, suppress
 
 from msgspec.structs import replace
 
-from qim_store._migration import reading
 from qim_store._model.cursors import SECRET_FACT, STRETCH_TOKEN_BYTES
 from qim_store._model.errors import ConfigError, Conflict, QimError, StoreLocked
 from qim_store._model.moves import MIGRATION_FACT, MIGRATIONS, Migration
 from qim_store._model.records import encode
+from qim_store._pipeline import job_names
+from qim_store._pipeline.id_source import clock_windows
 from qim_store._pipeline.sharing import IDENTITY_BYTES
 from qim_store._pipeline.stores import Stores
 from qim_store._pipeline.supervisor import LEASE_TTL_S, RENEW_EVERY_S
@@ -22,9 +23,8 @@ _PENDING = encode(Migration(b"", 0, b""))
 
 async def check_stopped(source: Stores) -> None:
     """A handle that neither runs workers nor writes holds no lease, and can't be seen."""
-    registry, shards = source.registry, range(source.mailboxes.shards)
-    names = ["fanout", "housekeeping", "archiver", *await reading.clock_windows(registry)]
-    names += [f"{kind}/{shard}" for kind in ("mailbox", "sessions") for shard in shards]
+    registry = source.registry
+    names = [*job_names.possible(source.mailboxes.shards), *await clock_windows(registry)]
     if any(await registry.leases(names)) or await registry.attend(os.urandom(IDENTITY_BYTES), 0):
         raise StoreLocked(
             "the source is in use; stop every process that has it open. One that was killed "

@@ -4,9 +4,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 
 from qim_store._bulk.walking import STEP, Owner
 from qim_store._model import ids, visibility
-from qim_store._model.commands import _KEY_SCOPE, _SYSTEM_SENDER
-from qim_store._model.hlc import WRITER_ID_LIMIT
-from qim_store._pipeline.sharing import for_each
+from qim_store._model.commands import claim_key
 from qim_store.contracts import (
     OUTBOX,
     Claim,
@@ -16,12 +14,10 @@ from qim_store.contracts import (
     MailboxStore,
     MessageRecord,
     MessageStore,
-    ShardRegistry,
 )
 
 NOTES_IN_A_STEP = 64  # each may have 1 MiB
 _ENTRIES_IN_A_STEP = 2_048
-_WRITERS_IN_A_STEP = 16
 
 
 def unexpired(records: Iterable[MessageRecord], now_ms: int) -> list[MessageRecord]:
@@ -46,8 +42,7 @@ async def claims(
 
 
 def _claim_key(record: MessageRecord) -> bytes:
-    sender = _SYSTEM_SENDER if record.sender is None else record.sender
-    return _KEY_SCOPE.pack(ids.tenant_of(record.conversation), sender) + record.client_key
+    return claim_key(ids.tenant_of(record.conversation), record.sender, record.client_key)
 
 
 async def entries(
@@ -71,16 +66,3 @@ async def outbox(log: CommitLog) -> AsyncGenerator[tuple[int, bytes], None]:
         for pair in zip(batch.offsets, batch.records, strict=True):
             yield pair
         offset = batch.offsets[-1] + 1
-
-
-async def clock_windows(registry: ShardRegistry) -> dict[str, bytes]:
-    """By the name of the fact, which is also that of the writer's lease."""
-    found: dict[str, bytes] = {}
-    # Writers take the lowest free id, but one may have died before it stored a window.
-    for start in range(0, WRITER_ID_LIMIT, _WRITERS_IN_A_STEP):
-        names = [f"writer/{start + at}" for at in range(_WRITERS_IN_A_STEP)]
-        values = await for_each(registry.fact, names)
-        if not any(values):
-            break
-        found |= {name: value for name, value in zip(names, values, strict=True) if value}
-    return found

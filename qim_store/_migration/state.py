@@ -6,15 +6,15 @@ from qim_store._migration.job import Job
 from qim_store._model import users
 from qim_store._model.cursors import SECRET_FACT
 from qim_store._model.records import encode
+from qim_store._model.shard_state import PROGRESS_MARK_FACT
+from qim_store._pipeline.id_source import clock_windows
 from qim_store._pipeline.retention import ProgressMark
 from qim_store.contracts import ShardRegistry
-
-_PROGRESS_MARK = "progress-mark"
 
 
 async def portable_facts(registry: ShardRegistry) -> dict[str, bytes]:
     """The rest name a store's own parts, or offsets in its own log."""
-    facts, secret = await reading.clock_windows(registry), await registry.fact(SECRET_FACT)
+    facts, secret = await clock_windows(registry), await registry.fact(SECRET_FACT)
     return facts if secret is None else facts | {SECRET_FACT: secret}
 
 
@@ -22,7 +22,8 @@ async def copy_facts(job: Job) -> None:
     registry = job.target.registry
     facts = await portable_facts(job.source.registry)
     # Tells the audit that no dispatch from before now is remembered here.
-    facts[_PROGRESS_MARK] = encode(ProgressMark(job.now_ms(), [0] * job.target.mailboxes.shards))
+    mark = ProgressMark(job.now_ms(), [0] * job.target.mailboxes.shards)
+    facts[PROGRESS_MARK_FACT] = encode(mark)
     for name, value in facts.items():
         await registry.swap_fact(name, await registry.fact(name), value)
 

@@ -117,6 +117,11 @@ def in_doubt(command: Command, cause: Exception) -> OutcomeUnknown:
     return doubt
 
 
+def claim_key(tenant: int, sender: int | None, key: bytes) -> bytes:
+    """Under which a store remembers a sender's `client_key`."""
+    return _KEY_SCOPE.pack(tenant, _SYSTEM_SENDER if sender is None else sender) + key
+
+
 def prepare_send(tenant: int, message: Outgoing, client_message_id: object) -> Send:
     """The usual forms of an argument are let through inline, since calls are most of the cost."""
     sender, conversation, given = message.sender, message.conversation, message.body
@@ -133,7 +138,7 @@ def prepare_send(tenant: int, message: Outgoing, client_message_id: object) -> S
     elif type(client_message_id) is str and client_message_id.isascii():
         key, key_type = client_message_id.encode(), _STR
     else:
-        key, key_type = _client_key(client_message_id)
+        key, key_type = client_key(client_message_id)
     if not 0 < len(key) <= NAME_MAX_BYTES:
         checks.short_bytes("client_message_id", key)
     kind, mentions, counts = message.type, message.mentions, message.counts_as_unread
@@ -146,10 +151,10 @@ def prepare_send(tenant: int, message: Outgoing, client_message_id: object) -> S
         body,
         is_text,
         blake3(body).digest(16),
-        client_message_id,  # type: ignore[arg-type]  # _client_key has refused any other type
+        client_message_id,  # type: ignore[arg-type]  # client_key has refused any other type
         key,
         key_type,
-        _KEY_SCOPE.pack(tenant, _SYSTEM_SENDER if sender is None else sender) + key,
+        _KEY_SCOPE.pack(tenant, _SYSTEM_SENDER if sender is None else sender) + key,  # claim_key
         "text" if kind == "text" else checks.label("type", kind).decode(),
         mentions,
         None if reply_to is None else checks.sequence("reply_to (a conversation_seq)", reply_to),
@@ -160,7 +165,7 @@ def prepare_send(tenant: int, message: Outgoing, client_message_id: object) -> S
     )
 
 
-def _client_key(client_message_id: object) -> tuple[bytes, KeyType]:
+def client_key(client_message_id: object) -> tuple[bytes, KeyType]:
     if isinstance(client_message_id, str):
         return checks.utf8("client_message_id", client_message_id), KeyType.STR
     if isinstance(client_message_id, bytes):

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -17,6 +18,11 @@ from qim_store._model.constants import (
 )
 from qim_store._model.errors import InvalidArgument, QimError
 from qim_store._model.results import Durability
+
+if TYPE_CHECKING:
+    Recipients = array[int]
+else:  # inspect.signature evaluates a struct's annotations, and array[int] needs Python 3.12
+    Recipients = array
 
 
 class Fence(Struct, frozen=True):
@@ -35,7 +41,7 @@ class Delivery(Struct, frozen=True, array_like=True, gc=False):
     digest: bytes
     log_offset: int
     tenant_id: int
-    recipients: "array[int]"
+    recipients: Recipients
     payload: bytes
 
 
@@ -80,7 +86,7 @@ class AppendMailboxBatch(Struct, frozen=True):
     chunk_id: int
     mailbox_seq: int
     tenant_id: int
-    recipients: "array[int]"
+    recipients: Recipients
     payload: bytes
 
     def check(self) -> None:

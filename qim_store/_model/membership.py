@@ -13,11 +13,17 @@ from qim_store._model.errors import Conflict, PayloadTooLarge, PermissionDenied
 from qim_store._model.records import CommitEvent, Head, Kind, Transition
 
 
+def origin_of(first_members: bytes, *, shared_history: bool, mention_only: bool) -> bytes:
+    """What a group's head keeps of its creation, to tell a repeat from a conflict."""
+    return blake3(bytes([shared_history + 2 * mention_only]) + first_members).digest(16)
+
+
 def create(
     command: CreateGroup, head: Head | None, seq_floor: int, next_id: Callable[[], bytes]
 ) -> Commit | None:
-    modes = command.shared_history + 2 * command.mention_only
-    origin = blake3(bytes([modes]) + command.users).digest(16)
+    origin = origin_of(
+        command.users, shared_history=command.shared_history, mention_only=command.mention_only
+    )
     if head is None:
         empty = Head(
             shared_history=command.shared_history,

@@ -19,7 +19,7 @@ Answer = TypeVar("Answer")
 
 class Batcher(Generic[Item, Answer]):
     def __init__(self, handle: Callable[[list[Item]], Awaitable[Sequence[Answer]]]) -> None:
-        self.handle = handle
+        self._handle = handle
         self._loop = asyncio.get_running_loop()
         self._jobs: deque[tuple[Sequence[Item], int, asyncio.Future[Sequence[Answer]]]] = deque()
         self._items = self._bytes = 0
@@ -82,7 +82,7 @@ class Batcher(Generic[Item, Answer]):
         if not batch:
             return
         try:
-            answers = await self.handle(batch)
+            answers = await self._handle(batch)
         except BaseException as error:
             cut_short = not isinstance(error, Exception)
             for _, _, future in waiting:

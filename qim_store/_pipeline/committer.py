@@ -12,7 +12,7 @@ They may so be published twice; the repeat has the same dispatch ids and is drop
 
 import asyncio
 import copy
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from itertools import compress
 from time import perf_counter
 
@@ -33,6 +33,9 @@ from qim_store.contracts import OUTBOX, CommitLog, MessageStore, unbroken
 _RACES_MAX = 64
 _RECOVERY_BATCH = 1_024
 _RECOVERY_BATCHES_MAX = 64
+
+CommitBatch = Callable[[Sequence[Command]], Awaitable[Sequence[Outcome]]]
+CommitWrapper = Callable[[CommitBatch, Sequence[Command]], Awaitable[Sequence[Outcome]]]
 
 
 class Committer:

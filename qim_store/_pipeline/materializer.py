@@ -82,7 +82,7 @@ class MailboxMaterializer:
         self._store = store
         self._log = log
         self._signer = cursors.Signer(secret)
-        self.lineage = Lineage(store.backend)
+        self._lineage = Lineage(store.backend)
         self._fences: dict[int, Fence] = {}
         self._replay_through: dict[int, int] = {}
 
@@ -188,10 +188,10 @@ class MailboxMaterializer:
             return None
         scope = cursors.mailbox_scope(request.tenant_id, request.user_id, device)
         seq, token = cursors.POSITION.unpack(self._signer.unseal("cursor", scope, request.cursor))
-        if (past := self.lineage.known) is None:
-            past = await self.lineage.moves()
+        if (past := self._lineage.known) is None:
+            past = await self._lineage.moves()
         if past and seq < ids.mailbox_seq(moves.live_epoch(past[:-1]) + 1, 0):
-            seq = await self.lineage.mailbox_position(
+            seq = await self._lineage.mailbox_position(
                 request.tenant_id, request.user_id, seq, token
             )
         elif token != await self._token(shard, seq):
@@ -205,8 +205,8 @@ class MailboxMaterializer:
 
     async def _token(self, shard: int, seq: int) -> bytes:
         epoch, offset = ids.split_mailbox_seq(seq)
-        if (past := self.lineage.known) is None:
-            past = await self.lineage.moves()
+        if (past := self._lineage.known) is None:
+            past = await self._lineage.moves()
         if past and seq and epoch < past[-1].live_epoch:
             return past[-1].token
         if not seq or offset == LOG_OFFSET_MAX:  # before the log's first record

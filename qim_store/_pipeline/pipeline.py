@@ -13,12 +13,13 @@ from msgspec.structs import replace
 from qim_store._model.errors import QimError, ReadinessFailed, StoreClosed, Unavailable
 from qim_store._model.records import GroupDispatch
 from qim_store._model.stats import CORRUPT_ENTRY, JOB_STOPPED, WRITE_FAILED, HandleStats
-from qim_store._pipeline import settling
+from qim_store._pipeline import job_names, settling
 from qim_store._pipeline.archiver import HistoryArchiver
 from qim_store._pipeline.batcher import Batcher
-from qim_store._pipeline.committer import Committer
+from qim_store._pipeline.committer import Committer, CommitWrapper
 from qim_store._pipeline.fanout import Fanout
 from qim_store._pipeline.id_source import IdSource
+from qim_store._pipeline.lineage import Lineage
 from qim_store._pipeline.materializer import MailboxMaterializer, replay_from
 from qim_store._pipeline.meters import ShardsMeter
 from qim_store._pipeline.projection import SessionProjection
@@ -49,6 +50,7 @@ class Pipeline:
         mailbox_retention_ms: int | None,
         changes_retention_ms: int,
         archive_after_ms: int,
+        around_commit: CommitWrapper | None = None,
     ) -> None:
         self.identity = owner = os.urandom(IDENTITY_BYTES)
         self._stores = stores
@@ -56,7 +58,7 @@ class Pipeline:
         self._moved = Pulse()
         self._ready: set[str] = set()
         self._closed = False
-        self._has_workers = False
+        self.has_workers = False
         self.ids = IdSource(stores.registry, owner, now_ms)
         self.retention = Retention(stores, now_ms, mailbox_retention_ms, changes_retention_ms)
         self.rosters = Rosters(stores.messages)
@@ -64,11 +66,13 @@ class Pipeline:
         self._listener: DeliveryListener | None = None
         self.fanout = Fanout(stores.log, self.rosters, len(self._shards), self._moved)
         self.materializer = MailboxMaterializer(stores.mailboxes, stores.log, secret=secret)
+        self.lineage = Lineage(stores.mailboxes.backend)
         self._committer = Committer(
             stores.messages, stores.log, self.ids, self.rosters, dedup_window_ms
         )
         self.outwait_policies = self._committer.outwait_policies
-        self.commands = Batcher(self._committer.commit)
+        commit = self._committer.commit
+        self.commands = Batcher(commit if around_commit is None else partial(around_commit, commit))
         self.reads = Batcher(ReadMarker(stores.sessions, stores.log, self.ids).mark)
         self._projection = SessionProjection(stores.sessions, stores.log, self._moved)
         self._delivery = ShardsMeter()
@@ -81,7 +85,7 @@ class Pipeline:
         jobs = self._jobs()
         if stores.archiving is not None:
             archiver = HistoryArchiver(stores.archiving, stores.log, now_ms, archive_after_ms)
-            jobs["archiver"] = lambda _: archiver.run()
+            jobs[job_names.ARCHIVER] = lambda _: archiver.run()
             self._meters["archiver"] = archiver.meter
         self.job_names = list(jobs)
         self._supervisor = Supervisor(stores.registry, owner, jobs, self._wake_everyone)
@@ -97,7 +101,7 @@ class Pipeline:
         await for_each(self._check_log, self._shards)
         with suppress(Unavailable):  # housekeeping tries again
             await self._committer.recover()
-        self._has_workers = True
+        self.has_workers = True
         await self._supervisor.start()
         with suppress(TimeoutError):
             async with asyncio.timeout(CATCH_UP_AT_OPEN_S):
@@ -105,13 +109,13 @@ class Pipeline:
 
     async def replayed(self) -> None:
         """Until each shard that is delivered here has replayed its log, or has stopped."""
-        own = {f"mailbox/{shard}" for shard in self._shards if self._delivers(shard)}
+        own = {job_names.mailbox(shard) for shard in self._shards if self._delivers(shard)}
         while any(map(self._supervisor.runs, own - self._ready - self._supervisor.stopped.keys())):
             await self._moved.after(self._moved.count, settling.POLL_S)
 
     def start_workers_soon(self) -> None:
         """For a forked child, whose parent has made the checks of `start_workers`."""
-        self._has_workers = True
+        self.has_workers = True
         self._supervisor.start_soon()
 
     async def close(self) -> None:
@@ -149,7 +153,7 @@ class Pipeline:
         return followed or self._delivers(shard)
 
     def _delivers(self, shard: int) -> bool:
-        return self._supervisor.runs(f"mailbox/{shard}")
+        return self._supervisor.runs(job_names.mailbox(shard))
 
     def check_stages(self, *names: str) -> None:
         """Raise if a stage has stopped, so that silence doesn't pass for no news."""
@@ -167,7 +171,7 @@ class Pipeline:
         if self._closed:
             raise StoreClosed("the store was closed before it had settled")
         self.check_stages(*stages)
-        if not self._has_workers and self._stores.mailboxes.backend.exclusive:
+        if not self.has_workers and self._stores.mailboxes.backend.exclusive:
             raise Unavailable("nothing delivers while this store is open with workers=False")
 
     async def _check_log(self, shard: int) -> None:
@@ -195,12 +199,12 @@ class Pipeline:
             await self._projection.run(shard)
 
         jobs: dict[str, Job] = {
-            "fanout": lambda lease: self.fanout.run(lease.epoch),
-            "housekeeping": self._keep_house,
+            job_names.FANOUT: lambda lease: self.fanout.run(lease.epoch),
+            job_names.HOUSEKEEPING: self._keep_house,
         }
         for shard in self._shards:
-            jobs[f"mailbox/{shard}"] = partial(deliver, shard)
-            jobs[f"sessions/{shard}"] = partial(project, shard)
+            jobs[job_names.mailbox(shard)] = partial(deliver, shard)
+            jobs[job_names.sessions(shard)] = partial(project, shard)
         return jobs
 
     async def _keep_house(self, _: Lease) -> None:
@@ -230,7 +234,7 @@ class Pipeline:
         return False
 
     def _shard_is_ready(self, shard: int) -> None:
-        self._ready.add(f"mailbox/{shard}")
+        self._ready.add(job_names.mailbox(shard))
         if self._listener is not None:
             self._listener.took_over(shard)
         self._moved.fire()

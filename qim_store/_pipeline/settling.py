@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 
+from qim_store._pipeline import job_names
 from qim_store._pipeline.materializer import replay_from
 from qim_store._pipeline.sharing import for_each
 from qim_store._pipeline.signals import Pulse
@@ -43,8 +44,8 @@ async def settle(stores: Stores, moved: Pulse, check: Callable[[Sequence[str]], 
 
     with unbroken():  # after a rollback, the ends that it waits for might never come
         outbox_end = (await log.bounds(OUTBOX)).end
-        await until(fanned_out, ["fanout"])
+        await until(fanned_out, [job_names.FANOUT])
         bounds = await for_each(log.bounds, range(stores.mailboxes.shards))
         behind = {shard: own.end for shard, own in enumerate(bounds) if own.end}
-        jobs = [f"{stage}/{shard}" for shard in behind for stage in ("mailbox", "sessions")]
+        jobs = [name(shard) for shard in behind for name in (job_names.mailbox, job_names.sessions)]
         await until(all_delivered, jobs)

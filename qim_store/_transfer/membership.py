@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from blake3 import blake3
 from msgspec.structs import replace
 
 from qim_store._bulk.walking import StoredChange
 from qim_store._model import ids, users
+from qim_store._model.membership import origin_of
 from qim_store._model.records import Head
 
 
@@ -28,12 +28,14 @@ def head_after(head: Head, change: StoredChange, member_count: int) -> Head:
         spans = (*spans[:-1], (spans[-1][0], seq))
     else:
         spans = (*spans, (seq, seq))
-    modes = bytes([head.shared_history + 2 * head.mention_only])
+    origin = head.origin or origin_of(
+        change.users, shared_history=head.shared_history, mention_only=head.mention_only
+    )
     return replace(
         head,
         membership_version=seq,
         member_count=member_count,
-        origin=head.origin or blake3(modes + change.users).digest(16),  # as create_group makes it
+        origin=origin,
         imported_changes=spans,
         importing=True,
     )

@@ -4,9 +4,9 @@ import asyncio
 from functools import partial
 from typing import cast
 
+from qim_store._bulk.walking import conversation_set
 from qim_store._messenger.calls.base import Calls
 from qim_store._messenger.commit_batches import commit_batches
-from qim_store._messenger.conversations import keys_of
 from qim_store._model import checks, ids, notes, revising, users
 from qim_store._model.commands import ChangeMembers, Delete, Hold
 from qim_store._model.constants import ID_LIMIT
@@ -43,7 +43,8 @@ class Erasing(Calls):
         await change_note(core.stores.messages, key, ERASURES, Erased(), stamped)
         await self._settle()  # so that their list has every conversation
         erased = held = 0
-        async for keys in keys_of(core, tenant, user, _CONVERSATIONS_AT_ONCE):
+        steps = conversation_set(core.stores.sessions, (tenant, user), _CONVERSATIONS_AT_ONCE)
+        async for keys in steps:
             for done in await for_each(partial(self._erase_in, user), keys):
                 erased, held = erased + done.erased, held + done.held
 
