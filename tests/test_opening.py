@@ -31,6 +31,24 @@ def test_a_mistyped_part_is_not_created(option):
     qim_store.open_blocking("lsm://main", **{option: "lsm://part"}).close()
 
 
+@pytest.mark.parametrize("option", ["log", "messages"])
+def test_a_part_that_is_missing_or_surplus_is_called_so(option):
+    qim_store.open_blocking("lsm://main", **{option: "lsm://part"}).close()
+    with pytest.raises(ConfigError, match=f"separate {option}=, which is missing"):
+        qim_store.open_blocking("lsm://main")
+    qim_store.open_blocking("lsm://whole").close()
+    for part in "lsm://part", "lsm://nothing":
+        with pytest.raises(ConfigError, match=f"no separate {option}=; leave it out"):
+            qim_store.open_blocking("lsm://whole", **{option: part})
+
+
+@pytest.mark.parametrize("option", ["log", "messages"])
+def test_a_part_with_other_shards_is_called_another_stores(option):
+    qim_store.open_blocking("lsm://main", shards=2, **{option: "lsm://part"}).close()
+    with pytest.raises(ConfigError, match=f"{option}= belongs to another store: it has 2 shards"):
+        qim_store.open_blocking("lsm://new", **{option: "lsm://part"})
+
+
 def test_a_handle_whose_loop_has_ended_can_still_be_closed():
     async def open_it():
         return await qim_store.open("lsm://main")

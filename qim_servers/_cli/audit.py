@@ -15,6 +15,7 @@ from qim_store._audit.report import Defect, DefectKind, Report
 from qim_store._audit.rules import GRACE_MS
 from qim_store._messenger.backends import open_to_inspect
 from qim_store._messenger.options import Settings
+from qim_store._model.wording import counted
 
 _GRACE_MAX_S = 365 * 86_400
 
@@ -61,8 +62,10 @@ async def _audit(checked: Settings, grace_ms: int) -> Report:
 
 def _show(report: Report) -> None:
     print(
-        f"Read {report.messages:,} messages in {report.conversations:,} conversations, and "
-        f"{report.entries:,} entries in {report.mailboxes:,} mailboxes."
+        f"Read {counted(report.messages, 'message')} in "
+        f"{counted(report.conversations, 'conversation')}, and "
+        f"{counted(report.entries, 'entry', 'entries')} in "
+        f"{counted(report.mailboxes, 'mailbox', 'mailboxes')}."
     )
     if report.pending:
         print(f"Events still on their way: {report.pending:,}.")

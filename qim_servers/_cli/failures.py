@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 import typer
 
-from qim_store import QimError
+from qim_store import ConfigError, QimError
+from qim_store._model.wording import with_flags
 
 EXIT_CHECK_FAILED = 1
 EXIT_ERROR = 2
@@ -34,6 +35,8 @@ def explain(error: Exception) -> str | None:
     """Describe `error`, or return None for a bug, which should keep its traceback."""
     if isinstance(error, CommandError):
         return str(error)
+    if isinstance(error, ConfigError):
+        return f"{with_flags(str(error))} ({error.code})"
     if isinstance(error, QimError):
         return f"{error} ({error.code})"
     if isinstance(error, OSError):

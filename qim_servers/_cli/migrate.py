@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 
 from qim_servers._cli.failures import EXIT_CHECK_FAILED
 from qim_servers._cli.store_flags import Json, settings_of
+from qim_store._model.wording import counted
 
 if TYPE_CHECKING:
     from qim_store._migration.job import Report
@@ -68,8 +69,10 @@ def _show(report: "Report") -> None:
         print("This migration has finished already. The destination is ready.")
         return
     print(
-        f"Compared {report.messages:,} messages in {report.conversations:,} conversations, and "
-        f"{report.entries:,} mailbox entries of {report.users:,} users."
+        f"Compared {counted(report.messages, 'message')} in "
+        f"{counted(report.conversations, 'conversation')}, and "
+        f"{counted(report.entries, 'mailbox entry', 'mailbox entries')} of "
+        f"{counted(report.users, 'user')}."
     )
     for example in report.examples:
         print("  differs:", example)

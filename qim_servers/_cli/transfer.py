@@ -20,6 +20,7 @@ from qim_servers._cli.store_flags import Archive, Json, Log, Messages, Store, se
 from qim_store._messenger.backends import keeping_everything, open_stores, open_to_inspect
 from qim_store._messenger.options import Settings
 from qim_store._model.constants import ID_LIMIT
+from qim_store._model.wording import counted
 from qim_store._transfer.decoding import numbered_lines
 from qim_store._transfer.report import COUNTS, Report
 
@@ -39,7 +40,9 @@ def export(
     tenant: Annotated[
         int | None, typer.Option(min=0, max=ID_LIMIT - 1, help="Only this tenant.")
     ] = None,
-    conversation: Annotated[str | None, typer.Option(help="Only this conversation.")] = None,
+    conversation: Annotated[
+        str | None, typer.Option(help="Only this one, such as d_1_2, g_7 or gs_ops.")
+    ] = None,
     user: Annotated[str | None, typer.Option(help="Only what this user sent or can see.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -49,7 +52,10 @@ def export(
     checked = settings_of(store, log, messages, archive)
     with _output(file) as write:
         counts = asyncio.run(_export(checked, Scope(tenant, conversation, user), write))
-    summary = "Exported {messages:,} messages in {conversations:,} conversations.".format(**counts)
+    summary = (
+        f"Exported {counted(counts['messages'], 'message')} in "
+        f"{counted(counts['conversations'], 'conversation')}."
+    )
     print(json.dumps(counts) if as_json else summary, file=sys.stderr if file == "-" else None)
 
 
@@ -120,8 +126,7 @@ def _output(file: str) -> Iterator[Callable[[bytes], object]]:
         sys.stdout.buffer.flush()
         return
     path = Path(file).resolve()
-    if path.exists() and not path.is_file():
-        raise CommandError(f"{file} is not a regular file; name one, or - for stdout")
+    _check_free(file, path)
     handle, partial = tempfile.mkstemp(".partial", f"{path.name}.", path.parent)
     try:
         raw: IO[bytes]
@@ -133,6 +138,14 @@ def _output(file: str) -> Iterator[Callable[[bytes], object]]:
                 yield raw.write
             raw.flush()
             os.fsync(raw.fileno())
+        _check_free(file, path)  # again, since an export can take hours
         Path(partial).replace(path)
     finally:
         Path(partial).unlink(missing_ok=True)
+
+
+def _check_free(file: str, path: Path) -> None:
+    if path.is_file():
+        raise CommandError(f"{file} exists already; remove it, or give - and redirect stdout")
+    if path.exists():
+        raise CommandError(f"{file} is not a regular file; name one, or - for stdout")

@@ -10,6 +10,7 @@ from qim_store._bulk import walking
 from qim_store._model import checks, ids, routing, users, visibility
 from qim_store._model.errors import CursorExpired, InvalidArgument
 from qim_store._model.records import EVENTS, MESSAGE, MessageRecord
+from qim_store._model.wording import counted
 from qim_store._pipeline.sharing import for_each
 from qim_store._pipeline.stores import Stores
 from qim_store.contracts import MailboxRangeQuery
@@ -150,7 +151,7 @@ async def _wait(stores: Stores, stage: Stage, event_id: bytes) -> str:
         async for events in batches:
             for event in events:
                 if event.event_id == event_id:
-                    return f"waits for {stage}, behind {ahead:,} others"
+                    return f"waits for {stage}, behind {counted(ahead, 'other')}"
                 ahead += 1
             if ahead >= _BACKLOG_MAX:
                 return f"unknown, since {stage} is over {_BACKLOG_MAX:,} records behind"

@@ -12,6 +12,7 @@ from qim_store._model.constants import MAILBOX_MAX_ENTRIES_LIMIT
 from qim_store._model.errors import ConfigError, NotFound
 from qim_store._model.moves import MIGRATION_FACT, MIGRATIONS
 from qim_store._model.results import Durability
+from qim_store._model.wording import counted
 from qim_store._pipeline.archiver import hold_outbox
 from qim_store._pipeline.stores import Archiving, Stores
 from qim_store._pipeline.tiers import TieredMessages
@@ -38,6 +39,10 @@ _BUILT_IN = {
     "scylla": "qim_store.scylla:open_backend",
     "kafka": "qim_store.kafka:open_backend",
 }
+_FOREIGN_ARCHIVE = (
+    "this archive holds the history of another store, or of one that has been wiped; "
+    "restore that store, or give this one an archive of its own"
+)
 
 S = TypeVar("S", bound=Store)
 
@@ -111,20 +116,27 @@ async def open_stores(
         opened.append((url, backend))
         return backend
 
-    async def part(option: str, url: StoreUrl, registry: ShardRegistry) -> Backend:
+    async def part(option: str, given: StoreUrl | None, registry: ShardRegistry) -> Backend:
         pinned = await registry.fact(option)
         if pinned is None and not settings.backend.create:
             if option == "archive":
                 raise ConfigError("this store has no archive; leave archive= out")
             raise NotFound(f"{settings.url} is not a chat store, or is only a part of one")
+        if given is None and pinned not in (None, main.identity):
+            raise ConfigError(
+                f"this store was created with a separate {option}=, which is missing; "
+                "open it with the same URLs as before"
+            )
         try:
             options = replace(settings.backend, shards=main.shards, create=pinned is None)
-            backend = await backend_at(url, options)
+            backend = await backend_at(given or settings.url, options)
         except NotFound as error:
-            raise _another(option, str(error)) from None
+            raise _another(option, str(error), had_none=pinned == main.identity) from None
         if pinned not in (None, backend.identity):
-            raise _another(option, backend.difference_from(pinned or b""))
-        options.shard_count(stored=backend.shards, default=main.shards)
+            cause = backend.difference_from(pinned or b"")
+            raise _another(option, cause, had_none=pinned == main.identity)
+        if backend.shards != main.shards:
+            raise _of_another_store(option, backend.shards, main.shards)
         return backend
 
     for url in filter(None, (settings.messages_url, settings.log_url, settings.archive_url)):
@@ -133,8 +145,8 @@ async def open_stores(
     main = await backend_at(settings.url, settings.backend)
     registry = store_of(main, ShardRegistry)
     await admit(registry)
-    messages = await part("messages", settings.messages_url or settings.url, registry)
-    log = await part("log", settings.log_url or settings.url, registry)
+    messages = await part("messages", settings.messages_url, registry)
+    log = await part("log", settings.log_url, registry)
     stores = _assemble(main, messages, log)
     facts = stores.message_facts()
     if log is not messages:
@@ -199,10 +211,7 @@ async def _with_archive(stores: Stores, facts: ShardRegistry, backend: Backend) 
     # Records are found by sequence, so another store's would show in this one's history.
     identity = stores.messages.backend.identity
     if await own_facts.fix_fact("messages", identity) != identity:
-        raise ConfigError(
-            "this archive holds the history of another store, or of one that has been wiped; "
-            "restore that store, or give this one an archive of its own"
-        )
+        raise ConfigError(_FOREIGN_ARCHIVE)
     await _pin(facts, "archive", backend)
     tiers = Archiving(stores.messages, facts, archive, own_facts)
     await hold_outbox(tiers)
@@ -233,7 +242,20 @@ async def _pin(registry: ShardRegistry, option: str, backend: Backend) -> None:
         raise _another(option, backend.difference_from(pinned))
 
 
-def _another(option: str, cause: str) -> ConfigError:
+def _of_another_store(option: str, its_shards: int, own_shards: int) -> ConfigError:
+    if option == "archive":
+        return ConfigError(_FOREIGN_ARCHIVE)
+    # A log and messages may outlive a wipe of the main store, which is then made again.
+    return ConfigError(
+        f"this {option}= belongs to another store: it has {counted(its_shards, 'shard')}, and "
+        f"this store has {own_shards}. Give this store one of its own, or, if the two are meant "
+        f"to go together, create this store anew with shards={its_shards}."
+    )
+
+
+def _another(option: str, cause: str, *, had_none: bool = False) -> ConfigError:
+    if had_none:
+        return ConfigError(f"this store was created with no separate {option}=; leave it out")
     return ConfigError(
         f"this store was created with another {option}= than the one given: {cause}. "
         "Open it with the same URLs as before, or restore that part."

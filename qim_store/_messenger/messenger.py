@@ -35,7 +35,13 @@ class Messenger(Sending, Reading, Unreads, Groups, Retaining, Erasing):
             async with asyncio.timeout(timeout_s):
                 await self._core.pipeline.settle()
         except TimeoutError:
-            raise Unavailable(f"delivery is still under way after {timeout} s") from None
+            message = f"delivery is still under way after {timeout} s"
+            if not self._core.pipeline.has_workers:
+                message += (
+                    "; this handle has workers=False, and it may be that no handle is "
+                    "delivering. Keep one open with workers=True."
+                )
+            raise Unavailable(message) from None
 
     async def stats(self) -> Stats:
         """The stages' timings and lags, and what must be zero. They cover every tenant."""

@@ -3,7 +3,8 @@
 The destination is marked before its first write, and can't be opened until it has been verified.
 """
 
-from contextlib import AsyncExitStack
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
 
 from msgspec.structs import replace
 
@@ -14,22 +15,25 @@ from qim_store._migration.job import Job, Progress, Report
 from qim_store._migration.spill import temporary_spill
 from qim_store._migration.verification import verify
 from qim_store._model.errors import ConfigError
+from qim_store._model.wording import with_flags
 from qim_store.contracts import OUTBOX, unbroken
 
 
 async def migrate(source: Settings, target: Settings, progress: Progress) -> Report:
     """The destination is ready if the report has no differences. Its shards default to the same."""
-    admission.check_urls(source, target)
+    with _naming_flags("--dst-"):
+        admission.check_urls(source, target)
     async with AsyncExitStack() as cleanup:
-        old = await backends.open_to_inspect(source, cleanup)
+        with _naming_flags("--src-"):
+            old = await backends.open_to_inspect(source, cleanup)
         await guards.check_stopped(old)
         found = await admission.check_parts(old, target)
         done = found.migration if found.migration and found.migration.finished else None
         shards = target.backend.shards or found.shards or old.mailboxes.shards
         target = replace(target, backend=replace(target.backend, shards=shards))
-        new = await backends.open_stores(
-            backends.keeping_everything(target, create=not done), cleanup, guards.mark_pending
-        )
+        widest = backends.keeping_everything(target, create=not done)
+        with _naming_flags("--dst-"):
+            new = await backends.open_stores(widest, cleanup, guards.mark_pending)
         spill = cleanup.enter_context(temporary_spill())
         job = Job(old, new, spill, target.backend.now_ms, progress, Report(shards))
         if done:
@@ -39,6 +43,15 @@ async def migrate(source: Settings, target: Settings, progress: Progress) -> Rep
         with unbroken():  # a server that restarts may lose what has been verified
             await _run(job, target.archive_after_ms)
         return job.report
+
+
+@contextmanager
+def _naming_flags(prefix: str) -> Iterator[None]:
+    """Both sides have the same options, so a refusal must say whose it means."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(with_flags(str(error), prefix)) from error
 
 
 async def _confirm(job: Job, digest: bytes) -> None:

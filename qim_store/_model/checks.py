@@ -68,7 +68,9 @@ def sequence(name: str, value: object) -> int:
 
 def page_limit(name: str, value: object) -> int:
     if type(value) is int and PAGE_MAX_ITEMS < value < ID_LIMIT:
-        raise too_large(name, value, PAGE_MAX_ITEMS, "items", "Ask for several pages.")
+        raise PayloadTooLarge(
+            f"{name} must be at most {PAGE_MAX_ITEMS:,}, not {value:,}; ask for several pages"
+        )
     return integer(name, value, 1, PAGE_MAX_ITEMS)
 
 

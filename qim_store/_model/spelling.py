@@ -20,6 +20,11 @@ ID_TYPES: dict[type, str] = {int: "an int", str: "a str", UUID: "a UUID"}
 
 _CACHED = 16_384
 _LETTERS: dict[type, str] = {str: "s", UUID: "u"}
+_EXAMPLES: dict[type, str] = {
+    int: "d_1_2 or g_7",
+    str: "ds_ann_bob or gs_ops",
+    UUID: "du_HEX_HEX or gu_HEX, with each UUID's 32 digits",
+}
 _ESCAPES = [chr(n) if re.match("[a-z0-9]", chr(n)) else f"-{n:02x}" for n in range(256)]
 _unescape = re.compile(b"-(..)").sub
 _FORMS: dict[type, Callable[[str], re.Match[str] | None]] = {
@@ -78,14 +83,15 @@ def parse(id_type: type, conversation: str) -> tuple[bytes, ...]:
 
 
 def wrong_conversation(id_type: type, conversation: str) -> InvalidArgument:
-    shown, fix = reprlib.repr(conversation), "with qim_store.direct() or qim_store.group()"
+    shown = reprlib.repr(conversation)
+    fix = f"write one like {_EXAMPLES[id_type]}, as qim_store.direct() and qim_store.group() do"
     for other, matches in _FORMS.items():
         if other is not id_type and matches(conversation):
             return InvalidArgument(
                 f"the conversation {shown} is made of {other.__name__} ids, and this store has "
-                f"ids={id_type.__name__}; make it from {id_type.__name__} ids, {fix}"
+                f"ids={id_type.__name__}; {fix}"
             )
-    return InvalidArgument(f"{shown} is not a conversation id; make one {fix}")
+    return InvalidArgument(f"{shown} is not a conversation id; {fix}")
 
 
 def _unescaped(part: str) -> bytes:

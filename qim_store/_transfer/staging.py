@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from qim_store._bulk.scratch import scratch
 from qim_store._model.errors import InvalidArgument
 from qim_store._model.records import ChatMarks, encode
+from qim_store._model.wording import counted
 from qim_store._transfer import consistency, drafts, lines, parsing
 from qim_store._transfer.drafts import Change, Chat, Checker, Draft
 from qim_store._transfer.lines import BadLine, IdKind
@@ -90,8 +91,9 @@ class _Stager:
         if isinstance(line, lines.End):
             if line.records != self._records:
                 raise InvalidArgument(
-                    f"the file should have {line.records:,} records, and has {self._records:,}; "
-                    'if you edited it, remove this line, and "sealed" from the header'
+                    f"the file should have {counted(line.records, 'record')}, and has "
+                    f"{self._records:,}; if you edited it, remove this line, and "
+                    '"sealed" from the header'
                 )
             self._has_ended = True
             return

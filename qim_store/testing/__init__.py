@@ -3,12 +3,15 @@
 Only `Conformance` is public. The modules below this one may change in any release.
 """
 
-import pytest
+from qim_store.testing import _extra
 
-# This must come before the suites are imported.
-pytest.register_assert_rewrite(f"{__name__}.contracts", f"{__name__}.messenger")
+with _extra.needed():
+    import pytest
 
-from qim_store.testing import contracts, messenger  # noqa: E402
+    # This must come before the suites are imported.
+    pytest.register_assert_rewrite(f"{__name__}.contracts", f"{__name__}.messenger")
+
+    from qim_store.testing import contracts, messenger
 
 __all__ = ["Conformance"]
 

@@ -10,6 +10,7 @@ from typing import cast
 from qim_store import ConfigError
 from qim_store._messenger.backends import check_schemes
 from qim_store._messenger.options import Options, settings
+from qim_store._model.wording import with_flags
 from qim_store.testing.harness import check_fresh
 
 _MODULE = """\
@@ -41,7 +42,7 @@ def main() -> int:
         check_schemes(settings(url, cast(Options, options)))
         check_fresh(url, options)
     except ConfigError as error:
-        parser.error(str(error))
+        parser.error(with_flags(str(error)))
     with tempfile.TemporaryDirectory() as directory:
         module = Path(directory, "test_backend.py")
         module.write_text(_MODULE.format(url=url, options=options), encoding="utf-8")

@@ -41,6 +41,16 @@ def test_the_library_does_not_import_the_suite():
     assert not {"qim_store.testing", "pytest", "hypothesis"} & set(loaded)
 
 
+@pytest.mark.parametrize("missing", ["pytest", "hypothesis"])
+def test_a_missing_package_names_the_extra(tmp_path, missing):
+    (tmp_path / f"{missing}.py").write_text("raise ModuleNotFoundError(name=__name__)")
+    done = python("-m", "qim_store.testing", "memory://", PYTHONPATH=str(tmp_path))
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert f"needs {missing}; install it with: pip install 'qim-store[testing]'" in done.stderr
+    done = python("-c", "import qim_store.testing", PYTHONPATH=str(tmp_path))
+    assert f"ModuleNotFoundError: the suite needs {missing}" in done.stderr
+
+
 def test_the_command_finds_the_fault_in_a_backend_from_an_entry_point(tmp_path):
     (tmp_path / "forgetful.py").write_text(FORGETFUL_BACKEND)
     package = tmp_path / "forgetful-1.dist-info"
@@ -58,7 +68,12 @@ def test_the_command_finds_the_fault_in_a_backend_from_an_entry_point(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("url", "cause"), [("nosuch://{name}", "unknown scheme"), ("lsm://DIR", "{path} or {name}")]
+    ("url", "cause"),
+    [
+        ("nosuch://{name}", "unknown scheme"),
+        ("kafka://", "pass it as --log,"),
+        ("lsm://DIR", "{path} or {name}"),
+    ],
 )
 def test_the_command_refuses_a_url_that_it_cannot_test(tmp_path, url, cause):
     done = python("-m", "qim_store.testing", url.replace("DIR", str(tmp_path)))

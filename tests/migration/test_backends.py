@@ -48,7 +48,7 @@ def test_another_stores_empty_kafka_log_is_refused_and_ties_nothing(source, tmp_
         other = Place(f"lsm://{tmp_path}/other", log=kafka_url(name), shards=1)
         await (await other.open(workers=False)).close()
         target = Place(f"lsm://{tmp_path}/new", log=kafka_url(name), shards=1)
-        with pytest.raises(ConfigError, match="log= holds the events of another store"):
+        with pytest.raises(ConfigError, match="--dst-log holds the events of another store"):
             await migrate(source, target)
         await move(source, Place(target.url, messages=f"lsm://{tmp_path}/messages"))
 

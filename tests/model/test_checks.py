@@ -2,7 +2,7 @@ from uuid import UUID
 
 import pytest
 
-from qim_store import InvalidArgument
+from qim_store import InvalidArgument, PayloadTooLarge
 from qim_store._model import checks, ids
 
 
@@ -20,3 +20,8 @@ def test_no_other_type_of_id_is_suggested_where_none_would_do(user: object) -> N
     with pytest.raises(InvalidArgument, match=r"members\[1\] must be") as caught:
         checks.user_list("members", [7, user], 10)
     assert "ids=" not in str(caught.value)
+
+
+def test_a_limit_that_is_too_high_is_told_the_highest() -> None:
+    with pytest.raises(PayloadTooLarge, match="limit must be at most 10,000, not 10,001"):
+        checks.page_limit("limit", 10_001)

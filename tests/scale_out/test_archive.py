@@ -189,6 +189,23 @@ async def test_an_archive_can_be_added_and_then_never_left_out(opening, name):
         await opening()
 
 
+@pytest.mark.parametrize("shards", [2, None])
+@in_a_loop
+async def test_another_stores_archive_is_called_so_whatever_its_shards(opening, redis, shards):
+    await (await opening(shards=2)).close()
+    redis.command("FLUSHALL")
+    with pytest.raises(ConfigError, match="archive holds the history of another store"):
+        await opening(shards=shards)
+
+
+@in_a_loop
+async def test_settling_with_no_workers_anywhere_says_so(opening):
+    async with opening(archive=None, workers=False) as im:
+        await say(im, "a")
+        with pytest.raises(Unavailable, match="no handle is delivering"):
+            await im.settle(timeout=0.05)
+
+
 @in_a_loop
 async def test_a_handle_that_predates_the_archive_trims_nothing_that_it_needs(opening):
     async with opening(archive=None) as old, opening(workers=False) as new:

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from qim_servers._cli import main
+import qim_store
+from qim_servers._cli import main, transfer
+from qim_servers._cli.failures import CommandError
 from qim_store._transfer.lines import BadLine
 from qim_store._transfer.staging import staged
 
@@ -30,6 +32,55 @@ def test_the_example_goes_in_and_out(tmp_path, capsys):
     assert main(["import", f"lsm://{tmp_path}/new", str(file)]) == 2
     assert "no end record" in capsys.readouterr().err
     assert not (tmp_path / "new").exists()
+
+
+def one_message(directory, ids=int, **options):
+    with qim_store.open_blocking(url := f"lsm://{directory}/store", ids=ids, **options) as im:
+        im.send(ids(1), qim_store.direct(ids(1), ids(1)), "m")
+        im.settle()
+    return url
+
+
+def test_an_export_replaces_no_file(tmp_path, capsys):
+    (out := tmp_path / "out").write_text("precious")
+    assert main(["export", one_message(tmp_path), str(out)]) == 2
+    assert "exists already; remove it" in capsys.readouterr().err
+    assert out.read_text() == "precious"
+    out.unlink()
+    with pytest.raises(CommandError, match="exists already"), transfer._output(str(out)):
+        out.write_text("made meanwhile")
+    assert out.read_text() == "made meanwhile"
+    assert not list(tmp_path.glob("*.partial"))
+
+
+@pytest.mark.parametrize(("ids", "forms"), [(int, "d_1_2 or g_7"), (str, "ds_ann_bob or gs_ops")])
+def test_a_wrong_conversation_is_shown_the_stores_forms(tmp_path, capsys, ids, forms):
+    assert main(["export", one_message(tmp_path, ids), "--conversation", "ops"]) == 2
+    assert forms in capsys.readouterr().err
+
+
+def test_one_of_anything_is_singular(tmp_path, capsys):
+    url = one_message(tmp_path)
+    for command in ["export", url, f"{tmp_path}/out"], ["audit", url], ["migrate", url, f"{url}2"]:
+        assert main(command) == 0
+    assert capsys.readouterr().out.splitlines()[:4] == [
+        "Exported 1 message in 1 conversation.",
+        "Read 1 message in 1 conversation, and 1 entry in 1 mailbox.",
+        "No defects.",
+        "Compared 1 message in 1 conversation, and 1 mailbox entry of 1 user.",
+    ]
+
+
+def test_commands_name_their_own_flags(tmp_path, capsys):
+    url, new = one_message(tmp_path, log=(log := f"lsm://{tmp_path}/log")), f"lsm://{tmp_path}/new"
+    for command, advice in (
+        (["export", url], "separate --log, which is missing"),
+        (["audit", url], "separate --log, which is missing"),
+        (["migrate", url, new], "separate --src-log, which is missing"),
+        (["migrate", url, "scylla://", "--src-log", log], "pass --dst-log 'kafka://"),
+    ):
+        assert main(command) == 2
+        assert advice in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
