@@ -1,7 +1,4 @@
-"""The conformance suite: subclass `Conformance` in a pytest module, and set its `url`.
-
-Only `Conformance` is public. The modules below this one may change in any release.
-"""
+"""The conformance suite: subclass `Conformance` in a pytest module, and set its `url`."""
 
 from qim_store.testing import _extra
 
@@ -9,14 +6,14 @@ with _extra.needed():
     import pytest
 
     # This must come before the suites are imported.
-    pytest.register_assert_rewrite(f"{__name__}.contracts", f"{__name__}.messenger")
+    pytest.register_assert_rewrite(f"{__name__}._contracts", f"{__name__}._messenger")
 
-    from qim_store.testing import contracts, messenger
+    from qim_store.testing import _contracts, _messenger
 
 __all__ = ["Conformance"]
 
 
-class Conformance(messenger.MessengerSuites, contracts.ContractSuites):
+class Conformance(_messenger.MessengerSuites, _contracts.ContractSuites):
     """Every test of the storage contracts and the messenger, on the backend at `url`.
 
         class TestMine(Conformance):

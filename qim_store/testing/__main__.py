@@ -11,7 +11,7 @@ from qim_store import ConfigError
 from qim_store._messenger.backends import check_schemes
 from qim_store._messenger.options import Options, settings
 from qim_store._model.wording import with_flags
-from qim_store.testing.harness import check_fresh
+from qim_store.testing._harness import check_fresh
 
 _MODULE = """\
 from qim_store.testing import Conformance

@@ -12,7 +12,7 @@ from qim_store._audit import run
 from qim_store._messenger.backends import open_to_inspect
 from qim_store._model.records import Kind
 from qim_store.contracts import OUTBOX
-from qim_store.testing.harness import Suite
+from qim_store.testing._harness import Suite
 from tests.audit.support import Scene
 
 

@@ -6,7 +6,7 @@ import pytest
 from qim_store import InvalidArgument, NotFound, direct
 from qim_store._audit import lookups
 from qim_store.contracts import OUTBOX
-from qim_store.testing.harness import Suite
+from qim_store.testing._harness import Suite
 from tests.audit.support import Scene
 
 CHAT = direct(1, 2)

@@ -12,7 +12,7 @@ from qim_store._audit.report import EXAMPLES_OF_A_KIND
 from qim_store._model import ids
 from qim_store._pipeline import pipeline
 from qim_store.contracts import OUTBOX
-from qim_store.testing.harness import Suite
+from qim_store.testing._harness import Suite
 from tests.audit.support import Scene
 
 

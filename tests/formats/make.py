@@ -16,7 +16,7 @@ from uuid import UUID
 import qim_store
 from qim_store import RetentionClass, direct
 from qim_store.lsm._manifest import FORMAT_VERSION
-from qim_store.testing.harness import Clock
+from qim_store.testing._harness import Clock
 from tests.formats.content import (
     ADMINISTERED,
     AGES,

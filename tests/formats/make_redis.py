@@ -13,8 +13,8 @@ from pathlib import Path
 
 import qim_store
 from qim_store import direct
-from qim_store.testing.faults import Fault
-from qim_store.testing.harness import Clock, Harness
+from qim_store.testing._faults import Fault
+from qim_store.testing._harness import Clock, Harness
 from tests.formats.content import LASTING_OPTIONS, NOW, read_everything
 from tests.formats.make import fill
 from tests.redis_lua.servers import running, url_of

@@ -19,9 +19,9 @@ from qim_store import (
 from qim_store._messenger import names
 from qim_store._messenger.host import Host
 from qim_store._messenger.id_type import stored_id_type
-from qim_store.testing.harness import Suite
-from qim_store.testing.messenger.ids import note_keys
-from qim_store.testing.messenger.support import acks, inbox
+from qim_store.testing._harness import Suite
+from qim_store.testing._messenger.ids import note_keys
+from qim_store.testing._messenger.support import acks, inbox
 
 CHAT = direct("ann", "bob")
 

@@ -1,6 +1,6 @@
 import pytest
 
-from qim_store.testing.contracts.log import CommitLogSuite
+from qim_store.testing._contracts.log import CommitLogSuite
 from tests.kafka.support import drop_topics
 from tests.services.shared import kafka_url
 

@@ -12,8 +12,8 @@ import pytest
 from qim_store import ConfigError, OutcomeUnknown, ReadinessFailed, Unavailable
 from qim_store.contracts import OUTBOX
 from qim_store.kafka import _session
-from qim_store.testing.contracts.log import CommitLogSuite
-from qim_store.testing.harness import Suite
+from qim_store.testing._contracts.log import CommitLogSuite
+from qim_store.testing._harness import Suite
 from tests.kafka.support import in_a_loop, open_log, read_through
 from tests.redis_lua.servers import free_port
 from tests.services.kafka_broker import Kafka

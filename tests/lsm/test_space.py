@@ -12,7 +12,7 @@ import qim_store
 from qim_store import CursorExpired, Delivery, MailboxRangeQuery, Outgoing, direct
 from qim_store.lsm import _keys
 from qim_store.lsm._version import Tree
-from qim_store.testing.harness import Clock
+from qim_store.testing._harness import Clock
 from tests.lsm.support import disk_bytes, engine_of, in_a_loop, texts, until, url_of
 
 SMALL = "memtable_size=64KiB&tidy_interval_ms=20"

@@ -7,7 +7,7 @@ from msgspec.structs import astuple
 
 from qim_store import EventKind, QimError, StoreClosed, Unread, group
 from qim_store.contracts import CommitLog, MailboxStore, MessageStore, SessionStore, ShardRegistry
-from qim_store.testing.contracts._drivers import Storage
+from qim_store.testing._contracts._drivers import Storage
 from tests.pipeline.support import CHAT
 
 TEAM = group(1)

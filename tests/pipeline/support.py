@@ -8,8 +8,8 @@ import pytest
 
 from qim_store import EventKind, direct
 from qim_store.contracts import OUTBOX
-from qim_store.testing.contracts._drivers import users_in
-from qim_store.testing.harness import Harness, Suite
+from qim_store.testing._contracts._drivers import users_in
+from qim_store.testing._harness import Harness, Suite
 
 _TINY = "?memtable_size=4KiB&block_size=256&cache_size=8KiB"
 LAYOUTS = {

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from qim_store import CorruptEntry, ReadinessFailed, direct
 from qim_store._model.records import DISPATCHES, encode
-from qim_store.testing.contracts._drivers import Storage
+from qim_store.testing._contracts._drivers import Storage
 from tests.pipeline.support import OnEachLayout, arrival, texts, user_in
 
 VICTIM, BYSTANDER = user_in(64, shard=0, lane=0), user_in(64, shard=1, lane=0)

@@ -9,7 +9,7 @@ from qim_store import OutcomeUnknown, Unavailable
 from qim_store._model.records import DISPATCHES
 from qim_store._pipeline import pipeline
 from qim_store.contracts import OUTBOX
-from qim_store.testing.contracts._drivers import Storage
+from qim_store.testing._contracts._drivers import Storage
 from tests.pipeline.support import (
     CHAT,
     OnEachLayout,

@@ -9,7 +9,7 @@ from qim_store import CorruptEntry, CursorExpired, ReadinessFailed, direct
 from qim_store._messenger.backends import store_of
 from qim_store.contracts import CommitLog
 from qim_store.redis_lua import _shard_codec
-from qim_store.testing.harness import Clock
+from qim_store.testing._harness import Clock
 from tests.lsm.support import in_a_loop
 from tests.redis_lua.servers import url_of
 from tests.redis_lua.support import (

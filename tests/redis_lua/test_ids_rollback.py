@@ -6,7 +6,7 @@ import pytest
 
 import qim_store
 from qim_store import Unavailable, direct
-from qim_store.testing.faults import Fault
+from qim_store.testing._faults import Fault
 from tests.lsm.support import in_a_loop
 from tests.redis_lua.servers import url_of
 from tests.redis_lua.support import again

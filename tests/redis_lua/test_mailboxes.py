@@ -7,7 +7,7 @@ import pytest
 
 import qim_store
 from qim_store import CursorExpired, MailboxRangeQuery
-from qim_store.testing.harness import Clock
+from qim_store.testing._harness import Clock
 from tests.lsm.support import in_a_loop
 from tests.redis_lua.support import (
     EPOCH,

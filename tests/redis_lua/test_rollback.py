@@ -19,8 +19,8 @@ from qim_store import (
 from qim_store._pipeline import supervisor
 from qim_store.contracts import StoreUrl
 from qim_store.redis_lua._tools import accept_loss
-from qim_store.testing.faults import Fault
-from qim_store.testing.harness import Clock
+from qim_store.testing._faults import Fault
+from qim_store.testing._harness import Clock
 from tests.lsm.support import in_a_loop
 from tests.redis_lua.proxy import Proxy
 from tests.redis_lua.servers import url_of

@@ -14,8 +14,8 @@ from qim_store._pipeline import archiver
 from qim_store._pipeline import tiers as tiering
 from qim_store._pipeline.archiver import POSITION, WATERMARK, stored_point
 from qim_store.contracts import OUTBOX
-from qim_store.testing.faults import Fault
-from qim_store.testing.harness import Clock
+from qim_store.testing._faults import Fault
+from qim_store.testing._harness import Clock
 from tests.lsm.support import in_a_loop
 from tests.redis_lua.servers import url_of
 from tests.redis_lua.support import texts

@@ -8,9 +8,9 @@ import pytest
 
 import qim_store
 from qim_store import Durability
-from qim_store.testing.contracts.log import CommitLogSuite
-from qim_store.testing.harness import Suite
-from qim_store.testing.messenger.cursors import CursorSuite
+from qim_store.testing._contracts.log import CommitLogSuite
+from qim_store.testing._harness import Suite
+from qim_store.testing._messenger.cursors import CursorSuite
 from tests.chaos.rig import Rig, check_nothing_is_lost_or_repeated
 from tests.chaos.worker import USERS
 from tests.long import LONG, only_when_long

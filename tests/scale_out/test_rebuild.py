@@ -8,7 +8,7 @@ import pytest
 import qim_store
 from qim_store import ConfigError, CursorRebased, LaneNotReady, ReadinessFailed, direct
 from qim_store.contracts import OUTBOX
-from qim_store.testing.harness import Clock
+from qim_store.testing._harness import Clock
 from tests.kafka.support import drop_topics
 from tests.lsm.support import in_a_loop
 from tests.redis_lua.servers import url_of

@@ -2,7 +2,7 @@
 
 import pytest
 
-from qim_store.testing.harness import Suite
+from qim_store.testing._harness import Suite
 from tests.kafka.support import drop_topics
 from tests.long import LONG
 from tests.pipeline.conftest import timers  # noqa: F401

@@ -11,10 +11,10 @@ import qim_store
 from qim_store import QimError, direct, group
 from qim_store._model.ids import conversation_key
 from qim_store.scylla import _cql, _entries, _markers, _registers
-from qim_store.testing.contracts._commits import NOW_MS, record, writing
-from qim_store.testing.contracts._drivers import users_in
-from qim_store.testing.faults import Fault
-from qim_store.testing.harness import Clock
+from qim_store.testing._contracts._commits import NOW_MS, record, writing
+from qim_store.testing._contracts._drivers import users_in
+from qim_store.testing._faults import Fault
+from qim_store.testing._harness import Clock
 from tests.lsm.support import in_a_loop
 from tests.redis_lua.support import delivery, offsets, texts
 from tests.scylla.proxy import Death, Mishap, Proxy

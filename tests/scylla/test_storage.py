@@ -21,8 +21,8 @@ from qim_store import (
 from qim_store._model import users
 from qim_store._model.ids import conversation_key
 from qim_store.scylla import _entries, _groups, _schema
-from qim_store.testing.contracts._commits import NOW_MS, changing, record, writing
-from qim_store.testing.harness import Clock
+from qim_store.testing._contracts._commits import NOW_MS, changing, record, writing
+from qim_store.testing._harness import Clock
 from tests.lsm.support import in_a_loop
 from tests.redis_lua.support import EPOCH, delivery, offsets
 from tests.scylla.support import delete_rows, open_boxes, rows_of

@@ -10,7 +10,7 @@ from qim_store._transfer import conversation
 from qim_store._transfer.exporting import Scope, export
 from qim_store._transfer.importing import import_staged
 from qim_store._transfer.staging import staged
-from qim_store.testing.harness import Suite
+from qim_store.testing._harness import Suite
 from tests.audit.support import Scene
 from tests.redis_lua.servers import running, url_of
 from tests.services.shared import scylla_url

@@ -7,7 +7,7 @@ import pytest
 
 from qim_store import OutcomeUnknown, Unavailable, direct, group
 from qim_store._transfer import conversation
-from qim_store.testing.harness import Suite
+from qim_store.testing._harness import Suite
 from tests.audit.support import Scene
 from tests.transfer.test_backends import HEADER, dump, load, said, texts
 

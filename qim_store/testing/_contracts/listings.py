@@ -1,0 +1,85 @@
+"""`list_conversations`, `list_mailboxes` and `list_transitions`."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+import pytest
+
+from qim_store import InvalidArgument, direct, group
+from qim_store._model.ids import conversation_key
+from qim_store.contracts import unbroken
+from qim_store.testing._contracts._commits import NOW_MS, changing, record, writing
+from qim_store.testing._contracts._drivers import ContractSuite, Shard, delivery, seq_at
+
+T = TypeVar("T")
+Listing = Callable[[bytes | None, int], Awaitable[tuple[Sequence[T], bytes | None]]]
+
+_LAST_TENANT = 2**63 - 1
+
+
+async def listed(listing: Listing[T], limit: int) -> set[T]:
+    with unbroken():
+        items, token = await listing(None, limit)
+        found = set(items)
+        while token is not None:
+            items, token = await listing(token, limit)
+            found.update(items)
+    return found
+
+
+class ListingSuite(ContractSuite):
+    async def test_listings_show_every_conversation_and_mailbox(self, shard: Shard) -> None:
+        messages = shard.storage.stores.messages
+        chats = [conversation_key(t, direct(1, n)) for t in (0, _LAST_TENANT) for n in range(4)]
+        room = conversation_key(0, group(7))
+        commits = [writing([record(key, 1)]) for key in chats]
+        assert all(
+            await messages.commit([*commits, changing(room, 0, 1, [1], joined=True)], NOW_MS)
+        )
+        await messages.barrier()
+        trimmed, *others = shard.users(0, 7)
+        foreign = shard.user(1, _LAST_TENANT)
+        await shard.deliver(
+            delivery(0, [trimmed, *others]), delivery(1, [foreign], tenant=_LAST_TENANT)
+        )
+        await shard.store.truncate_before(0, trimmed, seq_at(1))
+        owners = {(_LAST_TENANT, foreign), (0, trimmed), *((0, user) for user in others)}
+
+        assert await listed(messages.list_conversations, 3) == {*chats, room}
+        assert await listed(shard.store.list_mailboxes, 3) == owners
+
+        listing: Listing[Any]
+        for listing in messages.list_conversations, shard.store.list_mailboxes:
+            bad: Any
+            for bad in (None, 0), (None, 10_001), ("token", 1), (b"\xc1", 1):
+                with pytest.raises(InvalidArgument):
+                    await listing(*bad)
+
+    async def test_a_groups_transitions_are_listed_whole_for_each_user(self, shard: Shard) -> None:
+        messages = shard.storage.stores.messages
+        room, next_door, empty = (conversation_key(0, group(n)) for n in (7, 8, 9))
+        everyone = [0, *range(250, 400), 2**63 - 1]
+        for commit in (
+            changing(room, 0, 1, everyone, joined=True),
+            changing(room, 1, 2, everyone[::3], joined=False),
+            changing(room, 2, 3, everyone[::6], joined=True),
+            changing(next_door, 0, 1, [5], joined=True),
+        ):
+            assert all(await messages.commit([commit], NOW_MS))
+        await messages.barrier()
+        histories = await messages.transitions([(room, user) for user in everyone])
+
+        for key, wanted in (room, dict(zip(everyone, histories, strict=True))), (empty, {}):
+            with unbroken():
+                page, token = await messages.list_transitions(key, None, 20)
+                found = list(page)
+                while token is not None:
+                    page, token = await messages.list_transitions(key, token, 20)
+                    found += page
+            assert {user for user, _ in found} == wanted.keys()
+            assert all(list(own) == list(wanted[user]) for user, own in found)
+
+        bad: Any
+        for bad in (None, 0), ("token", 1), (b"\xc1", 1):
+            with pytest.raises(InvalidArgument):
+                await messages.list_transitions(room, *bad)

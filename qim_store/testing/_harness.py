@@ -1,0 +1,300 @@
+"""What every suite stands on: a fresh store for each test, a manual clock, restarts and faults."""
+
+import asyncio
+import functools
+import inspect
+import secrets
+import shutil
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from contextlib import AsyncExitStack, closing
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, TypeVar, cast
+from urllib.parse import quote
+
+import pytest
+
+import qim_store
+from qim_store import ConfigError, Durability, Messenger, Unavailable
+from qim_store._messenger.backends import open_backend, open_stores
+from qim_store._messenger.core import Core
+from qim_store._messenger.named import messenger_on
+from qim_store._messenger.options import Options, Settings, settings
+from qim_store._pipeline.stores import Stores
+from qim_store.contracts import Backend, MailboxStore, Store
+from qim_store.testing._faults import Fault, When
+
+T = TypeVar("T")
+
+_HANG_AFTER_S = 120  # no test is timed: this only turns a hang into a failure
+_POLL_S = 0.005
+
+
+class _Closable(Protocol):
+    async def close(self) -> None: ...
+
+
+C = TypeVar("C", bound=_Closable)
+
+
+class Clock:
+    """Unix seconds, standing still until a test moves them."""
+
+    def __init__(self, now: float = 1_800_000_000.0) -> None:
+        self.now = now
+
+    def __call__(self) -> float:
+        return self.now
+
+    def advance(self, by: float | timedelta) -> None:
+        self.now += by.total_seconds() if isinstance(by, timedelta) else by
+
+
+class Suite:
+    """Tests of the backend at `url`. They may be `async def`, and may ask for `harness`.
+
+    In `url`, and in any string among `options`, `{path}` becomes a fresh directory and `{name}` a
+    fresh identifier. A backend that keeps its data elsewhere than `{path}` overrides `snapshot`,
+    `restore` and `wipe`, or the tests that need them are skipped. They run with no store open.
+    """
+
+    url: ClassVar[str]
+    options: ClassVar[Mapping[str, Any]] = {}
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for name, test in list(vars(cls).items()):
+            if name.startswith("test_") and inspect.iscoroutinefunction(test):
+                setattr(cls, name, _on_the_loop(test))
+
+    def snapshot(self, path: Path, name: str) -> Any:
+        """Copy all of the store's data. What this returns is passed to `restore`."""
+        self._need_path()
+        return shutil.copytree(path, path.with_name(f"snapshot-{secrets.token_hex(4)}"))
+
+    def restore(self, path: Path, name: str, snapshot: Any) -> None:
+        """Put the store's data back as it was."""
+        self.wipe(path, name)
+        shutil.copytree(snapshot, path, dirs_exist_ok=True)
+
+    def wipe(self, path: Path, name: str) -> None:
+        """Delete all of the store's data."""
+        self._need_path()
+        shutil.rmtree(path)
+        path.mkdir()
+
+    @pytest.fixture(autouse=True)
+    def harness(self, tmp_path: Path) -> Iterator["Harness"]:
+        with asyncio.Runner() as runner, closing(Harness(self, tmp_path, runner)) as harness:
+            self._harness = harness
+            yield harness
+            del self._harness  # pytest keeps the instance, which would keep the store's data
+
+    @pytest.fixture
+    def im(self, harness: "Harness") -> Messenger:
+        return harness.run(harness.open())
+
+    def _need_path(self) -> None:
+        if "{path}" not in self.url:
+            pytest.skip("the URL has no {path}, and snapshot, restore and wipe are not overridden")
+
+
+def check_fresh(url: str, options: Mapping[str, Any]) -> None:
+    """The tests damage and expire data, so they must never meet a store that is in use."""
+    for given in (url, *map(options.get, ("log", "messages", "archive"))):
+        if given not in (None, "memory://") and "{path}" not in given and "{name}" not in given:
+            raise ConfigError("put {path} or {name} in each URL, to give each test its own store")
+
+
+def _on_the_loop(test: Callable[..., Coroutine[Any, Any, None]]) -> Callable[..., None]:
+    @functools.wraps(test)
+    def run(self: Suite, **fixtures: Any) -> None:
+        self._harness.run(test(self, **fixtures))
+
+    return run
+
+
+class Harness:
+    """One test's store. Whatever is opened through it is closed when the test ends.
+
+    Options given to a method go on top of the suite's. Each open of a backend whose durability
+    is MEMORY is a store of its own, so use `restart` and `second_writer` to get the same one.
+    """
+
+    def __init__(self, suite: Suite, root: Path, runner: asyncio.Runner) -> None:
+        check_fresh(suite.url, suite.options)
+        self.clock = Clock()
+        self._suite = suite
+        self._runner = runner
+        self._name = f"qim_{secrets.token_hex(8)}"
+        self._path = root / self._name
+        self._path.mkdir()
+        self._opened = AsyncExitStack()
+        self._faults: list[Fault] = []
+        self._tasks: list[asyncio.Future[Any]] = []
+        self._siblings: list[Harness] = []
+        self._given: dict[Core, dict[str, Any]] = {}
+        self.url: str = self._filled(suite.url)
+
+    def run(self, work: Awaitable[T]) -> T:
+        """For fixtures and other plain functions: run on the test's event loop."""
+
+        async def bounded() -> T:
+            async with asyncio.timeout(_HANG_AFTER_S):
+                return await work
+
+        return self._runner.run(bounded())
+
+    def options(self, **given: Any) -> Options:
+        """The options of `qim_store.open` for this test's store."""
+        merged = {"clock": self.clock, **self._suite.options, **given}
+        return cast(Options, {name: self._filled(value) for name, value in merged.items()})
+
+    def settings(self, **given: Any) -> Settings:
+        return settings(self.url, self.options(**given))
+
+    def sibling(self, suite: Suite | None = None) -> "Harness":
+        """Another fresh store, of this backend or that of `suite`, on the same clock and loop."""
+        other = Harness(suite or self._suite, self._path.parent, self._runner)
+        other.clock = self.clock
+        self._siblings.append(other)
+        return other
+
+    async def open(self, **given: Any) -> Messenger:
+        im = await qim_store.open(self.url, **self.options(**given))
+        self._given[im._core] = given
+        return self._own(im)
+
+    async def open_backend(self, **given: Any) -> Backend:
+        """The backend at `url` alone, whatever `log=` and `messages=` say."""
+        checked = self.settings(**given)
+        return self._own(await open_backend(checked.url, checked.backend))
+
+    async def open_stores(self, **given: Any) -> Stores:
+        """All five stores, as `qim_store.open` puts them together, with no pipeline."""
+        return await open_stores(self.settings(**given), self._opened)
+
+    async def start(self, stores: Stores, **given: Any) -> Messenger:
+        """A messenger on stores that stay open when it closes."""
+        return await self._start(stores, given, AsyncExitStack())
+
+    async def restart(self, im: Messenger, **changed: Any) -> Messenger:
+        """Close and open again. A store that would not survive that gets a new pipeline instead.
+
+        Such a store keeps its faults, and the options of its backend.
+        """
+        core = im._core
+        given = self._given.pop(core) | changed
+        if core.durability is not Durability.MEMORY:
+            await im.close()
+            return await self.open(**given)
+        backends = core._cleanup.pop_all()
+        await im.close()
+        return await self._start(core.stores, given, backends)
+
+    async def second_writer(self, im: Messenger, **changed: Any) -> Messenger:
+        """Another handle on the same storage, as another process would have."""
+        given = self._given[im._core] | changed
+        if any(backend.exclusive for backend in im._core._backends):
+            return await self.start(im._core.stores, **given)
+        return await self.open(**given)
+
+    @staticmethod
+    def stores(im: Messenger) -> Stores:
+        return im._core.stores
+
+    async def close_all(self) -> None:
+        """Release every fault, and close all that is open. The data stays."""
+        for fault in self._faults:
+            fault.release()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for sibling in self._siblings:
+            await sibling.close_all()
+        await self._opened.aclose()
+        self._faults, self._tasks, self._given = [], [], {}
+
+    def close(self) -> None:
+        self.run(self.close_all())
+
+    async def snapshot(self) -> Any:
+        """Like `restore` and `wipe`, this closes all first, and skips the test if it must."""
+        await self.close_all()
+        return self._suite.snapshot(self._path, self._name)
+
+    async def restore(self, snapshot: Any) -> None:
+        await self.close_all()
+        self._suite.restore(self._path, self._name, snapshot)
+
+    async def wipe(self) -> None:
+        volatile = any(core.durability is Durability.MEMORY for core in self._given)
+        await self.close_all()
+        if not volatile:
+            self._suite.wipe(self._path, self._name)
+
+    def hold(
+        self,
+        target: Store | Backend,
+        method: str,
+        *,
+        when: When | None = None,
+        after: bool = False,
+        times: int | None = None,
+    ) -> Fault:
+        """Hold calls until the fault is released: before they run, or `after`."""
+        self._faults.append(Fault(target, method, None, when=when, after=after, times=times))
+        return self._faults[-1]
+
+    def fail(
+        self,
+        target: Store | Backend,
+        method: str,
+        error: Exception | None = None,
+        *,
+        when: When | None = None,
+        after: bool = False,
+        times: int | None = 1,
+    ) -> Fault:
+        """Fail calls with Unavailable or, `after` they have run, with OutcomeUnknown."""
+        if error is None:
+            kind = qim_store.OutcomeUnknown if after else Unavailable
+            error = kind(f"a fault was injected into {method}")
+        self._faults.append(Fault(target, method, error, when=when, after=after, times=times))
+        return self._faults[-1]
+
+    @staticmethod
+    def unfuse(mailboxes: MailboxStore) -> None:
+        """Use the default `apply_dispatches`, so that faults in its steps take effect."""
+        stepwise = functools.partial(MailboxStore.apply_dispatches, mailboxes)
+        vars(mailboxes)["apply_dispatches"] = stepwise
+
+    def spawn(self, work: Awaitable[T]) -> asyncio.Future[T]:
+        """Run in the background, until the test ends at the latest."""
+        self._tasks.append(task := asyncio.ensure_future(work))
+        return task
+
+    @staticmethod
+    async def until(condition: Callable[[], Any]) -> Any:
+        """Ask again until the answer, awaited if need be, is true. Returns it."""
+        while True:
+            answer = condition()
+            if value := await answer if inspect.isawaitable(answer) else answer:
+                return value
+            await asyncio.sleep(_POLL_S)
+
+    async def _start(
+        self, stores: Stores, given: dict[str, Any], backends: AsyncExitStack
+    ) -> Messenger:
+        core = await Core.start(stores, self.settings(**given), backends)
+        self._given[core] = given
+        return self._own(messenger_on(core))
+
+    def _own(self, opened: C) -> C:
+        self._opened.push_async_callback(opened.close)
+        return opened
+
+    def _filled(self, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return value.replace("{path}", quote(str(self._path))).replace("{name}", self._name)

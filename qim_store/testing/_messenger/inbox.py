@@ -1,0 +1,179 @@
+"""Pins, mutes, hiding, the badge, receipts, and fetching messages by sequence."""
+
+import asyncio
+from datetime import timedelta
+
+import pytest
+
+from qim_store import (
+    EventKind,
+    InboxState,
+    InvalidArgument,
+    Messenger,
+    OutcomeUnknown,
+    PermissionDenied,
+    Unavailable,
+    Unread,
+)
+from qim_store.testing._harness import Harness, Suite
+from qim_store.testing._messenger.support import (
+    AB,
+    AC,
+    A,
+    B,
+    C,
+    D,
+    G,
+    caught_up,
+    events_of,
+    listed,
+    say,
+    to_outbox,
+)
+
+
+async def _badge(im: Messenger, user: int) -> Unread:
+    await im.settle()
+    return await im.unread_total(user)
+
+
+class InboxSuite(Suite):
+    async def test_a_change_reaches_the_users_devices_only_and_lasts(
+        self, harness: Harness, im: Messenger
+    ) -> None:
+        await say(im, B, AB, "m")
+        own, other = await caught_up(im, A, device="desk"), await caught_up(im, B)
+        assert await im.update_inbox(A, AB, pinned=True) == InboxState(pinned=True)
+        state = await im.update_inbox(A, AB, muted=True)
+        assert state == InboxState(pinned=True, muted=True)
+        im = await harness.restart(im)
+        events = await events_of(im, A, own, device="desk")
+        assert [(e.kind, e.conversation_id, e.inbox) for e in events] == [
+            (EventKind.INBOX, AB, state)
+        ] * 2
+        assert await events_of(im, B, other) == []
+        assert (await listed(im, A))[AB].inbox == await im.update_inbox(A, AB) == state
+        assert (
+            (await listed(im, B))[AB].inbox
+            == await im.tenant(1).update_inbox(A, AB)
+            == InboxState()
+        )
+        with pytest.raises(PermissionDenied):
+            await im.update_inbox(C, AB, pinned=True)
+        with pytest.raises(InvalidArgument, match="muted"):
+            await im.update_inbox(A, AB, muted=1)  # type: ignore[arg-type]
+
+    async def test_racing_changes_are_all_kept(self, harness: Harness, im: Messenger) -> None:
+        other = await harness.second_writer(im)
+        await asyncio.gather(
+            im.update_inbox(A, AB, pinned=True),
+            other.update_inbox(A, AB, muted=True),
+            other.update_inbox(A, AC, muted=True),
+        )
+        assert await im.update_inbox(A, AB) == InboxState(pinned=True, muted=True)
+        assert await im.update_inbox(A, AC) == InboxState(muted=True)
+
+    async def test_repeating_a_change_in_doubt_tells_the_devices(
+        self, harness: Harness, im: Messenger
+    ) -> None:
+        harness.fail(harness.stores(im).log, "append", when=to_outbox)
+        with pytest.raises(OutcomeUnknown):
+            await im.update_inbox(A, AB, pinned=True)
+        await im.update_inbox(A, AB, pinned=True)
+        assert [event.inbox for event in await events_of(im, A)] == [InboxState(pinned=True)]
+
+    async def test_a_failed_mark_read_says_whether_the_position_moved(
+        self, harness: Harness, im: Messenger
+    ) -> None:
+        (seq,) = await say(im, B, AB, "m")
+        await im.update_inbox(A, AB, marked_unread=True)
+        await im.settle()
+        outage = harness.fail(harness.stores(im).messages, "notes", times=None)
+        with pytest.raises(Unavailable):
+            await im.mark_read(A, AB, seq)
+        outage.release()
+        assert (await listed(im, A))[AB].read_seq == 0
+        harness.fail(harness.stores(im).messages, "swap_notes")
+        with pytest.raises(OutcomeUnknown, match="marked_unread=False"):
+            await im.mark_read(A, AB, seq)
+        assert (await listed(im, A))[AB].read_seq == seq
+
+    async def test_pinned_come_first_and_hidden_return_with_news(self, im: Messenger) -> None:
+        await im.create_group(7, [A, B])
+        for chat in G, AB, AC:
+            await say(im, A, chat, "m")
+        await im.update_inbox(A, G, pinned=True)
+        await im.update_inbox(A, AB, hidden=True)
+        assert list(await listed(im, A)) == [G, AC]
+        page = await im.conversations(A, limit=1, include_hidden=True)
+        rest = await im.conversations(A, page_token=page.next, include_hidden=True)
+        items = [(item.conversation_id, item.inbox.hidden) for item in page.items + rest.items]
+        assert items == [(G, False), (AC, False), (AB, True)]
+
+        await im.remove_members(G, [A])
+        await im.update_inbox(A, G, hidden=True)
+        await say(im, B, G, "not for A")
+        await im.edit(A, AB, (await im.history(A, AB)).messages[0].conversation_seq, "no news")
+        assert list(await listed(im, A)) == [AC]
+        await im.add_members(G, [A])
+        await say(im, B, AB, "news")
+        assert list(await listed(im, A)) == [G, AB, AC]
+        await im.update_inbox(A, G, hidden=True)
+        await say(im, B, G, "news")
+        await im.remove_members(G, [A])
+        assert G in await listed(im, A)
+
+    async def test_the_badge_follows_reads_and_marks(self, im: Messenger) -> None:
+        await im.create_group(7, [A, B])
+        await say(im, B, G, "1", "2", mentions=[A])
+        seqs = await say(im, B, AB, "1", "2", "3")
+        await say(im, A, AC, "own")
+        assert await _badge(im, A) == Unread(5, True, 2)
+        await im.update_inbox(A, G, muted=True)
+        await im.mark_read(A, AB, seqs[0])
+        assert await _badge(im, A) == Unread(2, True, 2)
+        await im.update_inbox(A, AB, hidden=True)
+        await im.update_inbox(A, AC, marked_unread=True)
+        assert await _badge(im, A) == Unread(1, True, 2)
+        cursor = await caught_up(im, A)
+        await im.mark_read(A, AC, 0)
+        assert [event.inbox for event in await events_of(im, A, cursor)] == [InboxState()]
+        assert await _badge(im, A) == Unread(0, True, 2)
+        await say(im, C, AC, *["m"] * 201)
+        assert await _badge(im, A) == Unread(200, False, 2)
+        await im.update_inbox(A, AC, muted=True)
+        assert await _badge(im, A) == Unread(0, False, 2)  # a mention could lie beyond the 200
+        assert await _badge(im, D) == Unread(0, True, 0)
+
+    async def test_receipts_are_between_present_members(self, im: Messenger) -> None:
+        await im.create_group(7, [A, B, C])
+        first, second = await say(im, A, G, "1", "2")
+        await im.mark_read(B, G, first)
+        await im.mark_read(C, G, second)
+        assert await im.read_positions(A, G) == {A: 0, B: first, C: second}
+        await im.remove_members(G, [C])
+        assert await im.read_positions(A, G, users=[C, B, D]) == {B: first}
+        assert await im.read_positions(A, AB) == {A: 0, B: 0}
+        for outsider, chat in (C, G), (C, AB):
+            with pytest.raises(PermissionDenied):
+                await im.read_positions(outsider, chat)
+
+    async def test_messages_by_sequence_are_those_that_history_shows(
+        self, harness: Harness, im: Messenger
+    ) -> None:
+        await im.create_group(7, [A])
+        (early,) = await say(im, A, G, "before B")
+        await im.add_members(G, [B])
+        large, gone = await say(im, A, G, "x" * 5_000, "recalled")
+        (brief,) = await say(im, A, G, "brief", retention=timedelta(seconds=1))
+        await im.recall(A, G, gone)
+        harness.clock.advance(2)
+        history = (await im.history(B, G)).messages
+        wanted = [gone, early, large, brief, brief + 1, large]
+        assert await im.get_messages(B, G, iter(wanted)) == [
+            *(history[1], None, history[0], None, None, history[0])
+        ]
+        with pytest.raises(PermissionDenied):
+            await im.get_messages(C, G, [large])
+        with pytest.raises(InvalidArgument):
+            await im.get_messages(B, G, [-1])

@@ -1,0 +1,52 @@
+"""Groups in the mention_only mode."""
+
+import pytest
+
+from qim_store import Conflict, InvalidArgument, Messenger, Unread
+from qim_store.testing._harness import Suite
+from qim_store.testing._messenger.support import (
+    AB,
+    A,
+    B,
+    C,
+    D,
+    G,
+    caught_up,
+    events_of,
+    inbox,
+    kinds,
+    listed,
+    say,
+    shown,
+)
+
+
+class MentionOnlySuite(Suite):
+    async def test_only_the_sender_and_mentioned_members_get_entries(self, im: Messenger) -> None:
+        await im.create_group(7, [A, B, C], delivery="mention_only")
+        cursors = {user: await caught_up(im, user) for user in (A, B, C, D)}
+        await say(im, A, G, "to all")
+        await say(im, None, G, "notice")
+        (seq,) = await say(im, A, G, "to B", mentions=[B, D, *range(10, 1_008)])
+        assert [await inbox(im, user, cursor) for user, cursor in cursors.items()] == [
+            *(["to all", "to B"], ["to B"], [], [])
+        ]
+        item = (await listed(im, C))[G]
+        assert (item.delivered_conversation_seq, item.unread) == (seq, Unread(3, True, 0))
+        assert await shown(im, C, G) == ["to all", "notice", "to B"]
+
+        await im.edit(A, G, seq, "edited")
+        await im.recall(A, G, seq)
+        assert kinds(await events_of(im, B, cursors[B])) == ["message", "edit", "recall"]
+        assert await events_of(im, C, cursors[C]) == []
+
+    async def test_the_mode_is_a_groups_own_and_fixed(self, im: Messenger) -> None:
+        await im.create_group(7, [A, B])
+        await say(im, A, AB, "m")
+        assert {item.delivered_conversation_seq for item in (await listed(im, A)).values()} == {
+            None
+        }
+        with pytest.raises(Conflict):
+            await im.create_group(7, [A, B], delivery="mention_only")
+        with pytest.raises(InvalidArgument, match="delivery"):
+            await im.create_group(8, [A], delivery="some")  # type: ignore[arg-type]
