@@ -1,5 +1,6 @@
 """One process of the stack: its roles, started and stopped in a safe order."""
 
+import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from qim_servers._writer.writer import Writer
 from qim_store import ConfigError
 from qim_store._messenger.host import Host
 from qim_store._model.urls import Address
+
+logger = logging.getLogger("qim_servers")
 
 DRAIN_TIMEOUT_S = 10.0
 
@@ -78,6 +81,8 @@ async def running(settings: Settings) -> AsyncIterator[Addresses]:
             desk = Desk(host, member, vitals)
             inlets = Inlets(host, directory, member.credentials, writer, on_login, desk.take)
             await cleanup.enter_async_context(member.joined(host, inlets, peers, DRAIN_TIMEOUT_S))
+        elif settings.links.port:
+            logger.warning("--rpc-port has no effect: only --certs or a shared store opens it")
         cleanup.enter_context(directory.complete())  # only while the links are up
         if gateway is not None:
             cleanup.push_async_callback(gateway.drain, DRAIN_TIMEOUT_S)

@@ -27,7 +27,10 @@ cp source/tests/examples/plugin_user.py application/test_app.py
 from-wheel/bin/pytest -q -W error application
 echo "With the server extra"
 from-wheel/bin/pip install --quiet "$(echo dist/*-cp311-abi3-*.whl)[server]"
-from-wheel/bin/qim loadgen --spawn --connections 10 --rate 50 --seconds 1 --json
+# In a clone, whose unbuilt sources must not be imported in the package's place.
+(cd source && ../from-wheel/bin/qim loadgen --spawn --connections 10 --rate 50 --seconds 1 --json)
+said=$(cd source && ! ../from-wheel/bin/python -c "import qim_store" 2>&1)
+grep "unbuilt sources" <<<"$said" | tail -n 1
 for part in web _wire; do
     diff -r -x __pycache__ {source,from-wheel/lib/python*/site-packages}/qim_servers/$part
 done

@@ -52,7 +52,8 @@ class Credentials:
         if lacking := sorted(set(map(str, needed)) - self._rights.get(fingerprint, frozenset())):
             raise ConfigError(
                 f"{directory / ROLES} does not list {chain.name} for {', '.join(lacking)}; "
-                f"add its fingerprint, {fingerprint}, or choose another with --identity"
+                "choose another with --identity, or if it should have those rights, "
+                f"add its fingerprint, {fingerprint}"
             )
 
     def try_out(self) -> None:

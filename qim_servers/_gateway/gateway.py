@@ -26,7 +26,7 @@ from qim_servers._wire import qim_pb2 as pb
 from qim_servers._wire.errors import ProtocolViolation
 from qim_servers._writer.calls import refusal
 from qim_servers._writer.writer import Writer
-from qim_store import Overloaded, QimError, Unavailable
+from qim_store import ConfigError, Overloaded, QimError, Unavailable
 from qim_store._messenger.host import Entry, Host
 from qim_store._model.urls import Address
 
@@ -76,14 +76,17 @@ class Gateway:
     async def listen(self, tls: ssl.SSLContext | None) -> Address:
         for chore in (self._pusher.keep_pushing, self._pusher.keep_nudging, self._keep_sweeping):
             self._chores.spawn(chore())
-        self._server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(self),
-            self.settings.host,
-            self.settings.port,
-            backlog=_ACCEPT_BACKLOG,
-            ssl=tls,
-            ssl_handshake_timeout=self.settings.unauthenticated_timeout_s if tls else None,
-        )
+        try:
+            self._server = await asyncio.get_running_loop().create_server(
+                lambda: Connection(self),
+                self.settings.host,
+                self.settings.port,
+                backlog=_ACCEPT_BACKLOG,
+                ssl=tls,
+                ssl_handshake_timeout=self.settings.unauthenticated_timeout_s if tls else None,
+            )
+        except OSError as error:
+            raise ConfigError(f"{error.strerror or error}; change --host or --port") from None
         return Address(*self._server.sockets[0].getsockname()[:2])
 
     async def drain(self, timeout_s: float) -> None:

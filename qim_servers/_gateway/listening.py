@@ -24,7 +24,8 @@ def prepare(settings: GatewaySettings) -> ssl.SSLContext | None:
         context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")  # never a prompt
     except OSError as error:
         raise ConfigError(
-            f"the certificate or its key can't be loaded ({error.strerror or error}); "
+            f"the certificate {settings.tls_cert} with its key in "
+            f"{settings.tls_key or settings.tls_cert} can't be loaded ({error.strerror or error}); "
             "--tls-cert and --tls-key take a matching pair of unencrypted PEM files"
         ) from None
     return context

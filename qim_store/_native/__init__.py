@@ -1,7 +1,16 @@
 """The C core. Every call releases the GIL, and none does I/O."""
 
+try:
+    from qim_store._native._core import ffi, lib
+except ModuleNotFoundError as error:
+    if error.name != f"{__name__}._core":
+        raise
+    raise ImportError(
+        f"{__path__[0]} has no compiled core, so Python has found unbuilt sources; run it from "
+        "another directory, or build them with `pip install --editable .` in the clone"
+    ) from None
+
 from qim_store._native import simd
-from qim_store._native._core import ffi, lib
 
 __all__ = ["ffi", "lib"]
 

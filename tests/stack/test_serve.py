@@ -58,11 +58,11 @@ def test_with_no_store_it_makes_one_and_says_where_to_connect(tmp_path):
         ("--role gateway", "must run every role"),
         ("--role archiver", "--archive"),
         ("--role janitor", "janitor"),
-        ("--tls-cert missing.pem", "certificate"),
+        ("--tls-cert missing.pem", "certificate missing.pem"),
         ("--tls-key missing.pem", "--tls-cert"),
         ("--per-user-msg-rate nan", "above 0"),
         ("--shards 3", "power of two"),
-        ("--port TAKEN", "in use"),
+        ("--port TAKEN", "in use; change --host or --port"),
         ("--metrics-port TAKEN", "--metrics-port"),
         ("--rpc-host 0.0.0.0", "--certs"),
         ("--rpc-advertise elsewhere", "--certs"),
@@ -86,6 +86,12 @@ def test_a_wrong_setting_is_one_line(arguments, words):
         )
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert words in done.stderr
+
+
+def test_an_rpc_port_that_nothing_would_use_gets_a_warning():
+    with Serve("memory://", "--rpc-port", 7811) as server:
+        assert server.rpc is None
+        assert "--rpc-port has no effect" in server.log()
 
 
 def test_qim_token(capsys, monkeypatch):

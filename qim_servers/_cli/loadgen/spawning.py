@@ -62,7 +62,8 @@ def server(
     with (
         tempfile.TemporaryFile() as said,
         subprocess.Popen(
-            [sys.executable, *arguments],
+            # -P: what lies in the working directory must not stand in for this package.
+            [sys.executable, "-P", *arguments],
             env=variables,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

@@ -22,15 +22,11 @@ def replay(
     store: Annotated[
         str, typer.Option(metavar="URL", help="Where to send them, such as lsm://./chat.")
     ],
-    log: Annotated[
-        str | None, typer.Option(metavar="URL", help="The store's log=, if it has one.")
-    ] = None,
+    log: Annotated[str | None, typer.Option(metavar="URL", help="Its separate log.")] = None,
     messages: Annotated[
-        str | None, typer.Option(metavar="URL", help="The store's messages=, if it has one.")
+        str | None, typer.Option(metavar="URL", help="Its separate message store.")
     ] = None,
-    archive: Annotated[
-        str | None, typer.Option(metavar="URL", help="The store's archive=, if it has one.")
-    ] = None,
+    archive: Annotated[str | None, typer.Option(metavar="URL", help="Its archive.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Send a trace as direct messages, then check every mailbox against it."""
