@@ -187,6 +187,13 @@ def test_results_have_exactly_these_fields():
         assert kind.__struct_config__.frozen
 
 
+def test_the_blocking_twin_has_the_same_annotations():
+    for name in public(qim_store.Messenger):
+        twins = (getattr(kind, name) for kind in (qim_store.Messenger, qim_store.BlockingMessenger))
+        first, second = (inspect.signature(method).parameters for method in twins)
+        assert first == second
+
+
 def test_enums_have_exactly_these_members():
     kinds = exported(lambda thing: isinstance(thing, EnumType))
     assert {name: " ".join(kind) for name, kind in kinds.items()} == table(ENUMS)

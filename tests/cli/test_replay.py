@@ -1,4 +1,5 @@
 import json
+import os
 import time
 from pathlib import Path
 from urllib.parse import quote
@@ -8,7 +9,8 @@ import pytest
 import qim_store
 from qim_servers._cli.replay import run
 
-COLLEGE_MESSAGES = Path(__file__).resolve().parents[2] / "../shared/data/CollegeMsg.txt"
+_BESIDE = Path(__file__).resolve().parents[2] / "../shared/data/CollegeMsg.txt"
+COLLEGE_MESSAGES = Path(os.environ.get("QIM_TEST_COLLEGEMSG", _BESIDE))
 
 # A reply, two identical lines, a note to self, and the smallest and largest ids.
 TRACE = f"src dst time\n1 2 10\n2 1 11\n1 2 12\n1 2 12\n3 3 13\n0 {2**63 - 1} 14\n"

@@ -9,7 +9,7 @@ from qim_servers._net.dialing import Endpoint, dial
 from qim_servers._wire import qim_pb2 as pb
 from tests.stack.processes import token
 
-WAIT_S = 60  # the SDK may pause for 30 s before it connects again
+WAIT_S = 30
 _keys = count()
 _REPLIES = {
     pb.Auth: pb.AuthOk,
