@@ -157,6 +157,9 @@ class _Import:
             placement.take(rows, is_last=is_last)
             plans.append((chat, placement, self._commit_of(chat.key, placement, stored)))
 
+        # First, or a store that lost its last writes could give out sequences above these twice.
+        if highest := max((placement.leapt_to for _, placement, _ in plans), default=0):
+            await self._stores.messages.carry_sequences(highest)
         lost = await self._store([plan[2] for plan in plans if plan[2]], loaded.unpublished)
         finished, to_list = [], []
         for chat, placement, commit in plans:

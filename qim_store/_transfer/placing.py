@@ -83,6 +83,7 @@ class Placement:
         self.messages: list[MessageRecord] = []
         self.report = Report()
         self.taken = 0
+        self.leapt_to = 0  # the last sequence that the file gave beyond the next one
         self.awaits_lists = False
         self.is_finished = False
 
@@ -227,7 +228,9 @@ class Placement:
 
     def _next_seq(self, given: int | None) -> int:
         wanted = given if given and given <= _JUMP_MAX else 0
-        self._last_seq = max(wanted, self._last_seq + 1, self._terms.seq_floor + 1)
+        self._last_seq = max(self._last_seq, self._terms.seq_floor) + 1
+        if wanted > self._last_seq:
+            self._last_seq = self.leapt_to = wanted
         self.report.counts["renumbered"] += given not in (None, self._last_seq)
         return self._last_seq
 

@@ -170,7 +170,7 @@ class Instance:
             encode(layout),
             server.run_name,
             os.urandom(_TOKEN_BYTES),
-            layout.next_floor(member.floor, member.carried, member.now_ms),
+            layout.next_floor(member.floor, member.now_ms),
             await self._witness.highest(
                 self._index, restarted=member.admitted_run != server.run_name
             ),

@@ -49,14 +49,14 @@ class Layout(Record, frozen=True):
     def home_of_units(self) -> dict[bytes, int]:
         return dict(zip(units(self.shards), self.homes, strict=True))
 
-    def next_floor(self, floor: int, carried: int, now_ms: int) -> int:
+    def next_floor(self, floor: int, now_ms: int) -> int:
         """A number above every sequence and log offset that an instance may have lost.
 
-        It follows the clock, as a counter could itself have been lost. The clock counts from
-        `carried`, where sequences stood when they came from another store.
+        It follows the clock, as a counter could itself have been lost. Sequences count it from
+        the `base` of admit.lua, which may be too large for an offset.
         """
         by_clock = min((now_ms - self.created_ms) * _FLOOR_PER_MS, _FLOOR_MAX)
-        return max(floor, carried + by_clock) + _FLOOR_LEAST_STEP
+        return max(floor, by_clock) + _FLOOR_LEAST_STEP
 
 
 LAYOUTS = Codec(Layout)

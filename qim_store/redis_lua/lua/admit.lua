@@ -10,7 +10,8 @@
 local layout, run, random = take(), take(), take()
 local floor, witnessed = take_number(), take_number()
 
-local meta = call('HMGET', META, 'layout', 'run', 'stamp', 'writes', 'gap_start', 'gap_end', 'lost')
+local meta = call('HMGET', META, 'layout', 'run', 'stamp', 'writes', 'gap_start', 'gap_end',
+  'lost', 'carried')
 if meta[1] ~= layout then fail('STAMP', 'the store has changed') end
 if meta[7] then return '' end
 
@@ -22,6 +23,8 @@ if restarted then
   gap_end = math.max(gap_start, witnessed, floor) + 1
   call('HSET', META, 'run', run, 'token', random, 'floor', decimal(floor),
     'writes', decimal(gap_end), 'gap_start', decimal(gap_start), 'gap_end', decimal(gap_end))
+  -- Sequences count their floor from here. Not before a restart, or an import would renumber.
+  if meta[8] then call('HSET', META, 'base', meta[8]) end
 end
 local torn = restarted and call('EXISTS', UNFINISHED) == 1
 if torn or (gap_start < witnessed and witnessed < gap_end) then

@@ -17,6 +17,9 @@ if not meta[1] then
   call('HSET', META, 'writes', 0, 'gap_start', 0, 'gap_end', 0)
 end
 call('HSET', META, 'layout', layout, 'floor', decimal(math.max(floor, tonumber(meta[2] or 0))))
-if carried > tonumber(meta[3] or 0) then call('HSET', META, 'carried', decimal(carried)) end
+if carried > 0 then -- a unit may come from an instance whose base was that high
+  carried = decimal(math.max(carried, tonumber(meta[3] or 0)))
+  call('HSET', META, 'carried', carried, 'base', carried)
+end
 call('HDEL', META, 'stamp', 'seen', 'lost')
 return 1

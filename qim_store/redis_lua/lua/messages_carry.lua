@@ -1,5 +1,5 @@
 #!lua flags=no-cluster
--- Have the floors of the server's later runs count from sequences that another store gave out.
+-- In the server's later runs, have the sequences' floor count from those of another store.
 -- Arguments: the highest of them.
 --#include basics
 --#include guard

@@ -1,7 +1,8 @@
 #!lua flags=no-writes,no-cluster
 -- What a writer plans from, as of one moment.
 -- Arguments: a count and so many claims' keys, then each conversation's unit and name.
--- Returns: the claims, the heads, those conversations' unpublished events, and the floor.
+-- Returns: the claims, the heads, those conversations' unpublished events, and the
+-- sequences' floor.
 --#include basics
 --#include guard
 --#include conversation
@@ -17,4 +18,5 @@ while more() do
     events[#events + 1] = event
   end
 end
-return answer({claims, heads, events, tonumber(call('HGET', META, 'floor'))})
+local run = call('HMGET', META, 'floor', 'base')
+return answer({claims, heads, events, tonumber(run[1]) + tonumber(run[2] or 0)})
