@@ -1,4 +1,8 @@
-"""Requests about topics and offsets. The driver answers them on a thread of its own."""
+"""Requests about topics and offsets. The driver answers them on a thread of its own.
+
+The driver can crash the process if it is given a request for a leader that it has not cached, and
+metadata arrives during that call. So such a request waits until its leaders have been described.
+"""
 
 import asyncio
 import concurrent.futures
@@ -10,7 +14,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, TypeVar
 
-from confluent_kafka import KafkaError, KafkaException
+from confluent_kafka import KafkaError, KafkaException, TopicCollection
 from confluent_kafka.admin import AdminClient
 
 from qim_store._model.errors import QimError
@@ -18,10 +22,17 @@ from qim_store.kafka._driver import Driver, closed, is_refusal
 from qim_store.kafka._threads import ClientThread
 
 K = TypeVar("K")
+Place = tuple[str, int]  # a topic and a partition
 
 _TICK_S = 0.1
 _FIRST_RETRY_S, _RETRY_MAX_S = 0.005, 0.25
 _FINISH_AT_CLOSE_S = 0.5
+_LEADERS_KEPT_S = 60  # far less than the driver keeps them
+
+
+def one_try_s(left_s: float) -> float:
+    """A request to a dead broker must leave time to find its successor."""
+    return min(left_s, max(left_s / 3, 1))
 
 
 class Admin(ClientThread):
@@ -31,6 +42,8 @@ class Admin(ClientThread):
         self._client: AdminClient | None = None
         self._swapping = threading.Lock()
         self._misled = False
+        self._led: set[Place] = set()  # the present client has cached their leaders
+        self._led_until = 0.0
         self._made: Future[QimError | None] = Future()
         self._pending: set[Future[Any]] = set()
         self._trouble: tuple[float, KafkaError] | None = None  # the last failed connection
@@ -40,6 +53,8 @@ class Admin(ClientThread):
         doing: str,
         request: Callable[[AdminClient, float], Mapping[K, Future[Any]]],
         expected: Collection[int] = (),
+        *,
+        leaders_of: Collection[Place] = (),
     ) -> dict[K, Any]:
         """Repeat a request, which is given the seconds left, until each part of it is answered.
 
@@ -49,9 +64,12 @@ class Admin(ClientThread):
         deadline = began + self._driver.settings.timeout_s
         while True:
             try:
-                return await self._attempt(request, expected, began, deadline)
+                await self._learn_leaders(leaders_of, began, deadline)
+                return await self._attempt(request, expected, leaders_of, began, deadline)
             except KafkaException as failure:
                 error = failure.args[0]
+            if leaders_of:  # the driver has either dropped them, or would ask the same ones again
+                self._led = set()
             if self._stopping:
                 raise closed()
             # After a restore. A client never goes back to an earlier leader epoch.
@@ -61,21 +79,49 @@ class Admin(ClientThread):
             await asyncio.sleep(pause_s)
             pause_s = min(2 * pause_s, _RETRY_MAX_S)
 
-    async def _attempt(
-        self,
-        request: Callable[[AdminClient, float], Mapping[K, Future[Any]]],
-        expected: Collection[int],
-        began: float,
-        deadline: float,
-    ) -> dict[K, Any]:
+    async def _learn_leaders(
+        self, places: Collection[Place], began: float, deadline: float
+    ) -> None:
+        if not places:
+            return
+        if monotonic() > self._led_until:
+            self._led, self._led_until = set(), monotonic() + _LEADERS_KEPT_S
+        await self._wait_for_client(began, deadline)
+        if not (led := self._led).issuperset(places):
+            topics = TopicCollection(list({topic for topic, _ in places}))
+            found = await self._attempt(
+                lambda client, left_s: client.describe_topics(
+                    topics, request_timeout=one_try_s(left_s)
+                ),
+                (),
+                (),
+                began,
+                deadline,
+            )
+            for name, topic in found.items():
+                led.update((name, part.id) for part in topic.partitions if part.leader is not None)
+
+    async def _wait_for_client(self, began: float, deadline: float) -> None:
         if not self._made.done():
             self._wake()
             await self._wait(self._made, began, deadline)
         if (refusal := self._made.result()) is not None:
             raise copy.copy(refusal)
+
+    async def _attempt(
+        self,
+        request: Callable[[AdminClient, float], Mapping[K, Future[Any]]],
+        expected: Collection[int],
+        leaders_of: Collection[Place],
+        began: float,
+        deadline: float,
+    ) -> dict[K, Any]:
+        await self._wait_for_client(began, deadline)
         with self._swapping:
             if self._stopping or self._client is None:
                 raise closed()
+            if not self._led.issuperset(leaders_of):
+                raise KafkaException(KafkaError(KafkaError.LEADER_NOT_AVAILABLE))
             parts = request(self._client, max(deadline - monotonic(), _TICK_S))
         for part in parts.values():
             self._pending.add(part)
@@ -138,7 +184,7 @@ class Admin(ClientThread):
 
     def _replace(self, client: AdminClient | None) -> None:
         with self._swapping:
-            old, self._client = self._client, client
+            old, self._client, self._led = self._client, client, set()
         if old is not None:
             with old:
                 concurrent.futures.wait(self._pending.copy(), _FINISH_AT_CLOSE_S)

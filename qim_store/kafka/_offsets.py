@@ -3,20 +3,18 @@
 import asyncio
 import copy
 from collections.abc import Collection
-from concurrent.futures import Future
-from itertools import count
 from typing import Any
 
-from confluent_kafka import IsolationLevel, TopicCollection, TopicPartition
-from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
+from confluent_kafka import IsolationLevel, TopicPartition
+from confluent_kafka.admin import OffsetSpec  # type: ignore[attr-defined]
 from msgspec import Struct
 
-from qim_store.kafka._admin import Admin
+from qim_store.kafka._admin import Admin, one_try_s
 from qim_store.kafka._driver import closed
 from qim_store.kafka._names import Names
 
 NO_EPOCH = -1
-_SIDES = {"first": OffsetSpec.earliest(), "end": OffsetSpec.latest()}  # type: ignore[no-untyped-call]
+_FIRST, _END = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
 
 
 class Extent(Struct, frozen=True):
@@ -27,30 +25,26 @@ class Extent(Struct, frozen=True):
 
 async def extents_of(admin: Admin, names: Names, streams: Collection[int]) -> dict[int, Extent]:
     places = {names.place(stream): stream for stream in streams}
-    topics = TopicCollection(list({topic for topic, _ in places}))
-    attempts = count()
 
-    def request(client: AdminClient, left_s: float) -> dict[object, Future[Any]]:
-        # A request to a dead leader must leave time to find its successor.
-        wait_s = min(left_s, max(left_s / 3, 1))
-        parts: dict[object, Future[Any]] = {}
-        if next(attempts):  # or the driver would keep asking the leaders that it remembers
-            parts.update(client.describe_topics(topics, request_timeout=wait_s).items())
-        for side, spec in _SIDES.items():
-            asked = client.list_offsets(
+    async def ask(spec: OffsetSpec) -> dict[int, Any]:
+        found = await admin.ask(
+            f"give the offsets of {names.prefix}.*",
+            lambda client, left_s: client.list_offsets(
                 {TopicPartition(*place): spec for place in places},
                 isolation_level=IsolationLevel.READ_UNCOMMITTED,
-                request_timeout=wait_s,
-            )
-            parts |= {(places[p.topic, p.partition], side): part for p, part in asked.items()}
-        return parts
+                request_timeout=one_try_s(left_s),
+            ),
+            leaders_of=places,
+        )
+        return {places[p.topic, p.partition]: answer for p, answer in found.items()}
 
-    found = await admin.ask(f"give the offsets of {names.prefix}.*", request)
+    # In turn: a failure of the first makes the driver forget the leaders that the second needs.
+    firsts, ends = await ask(_FIRST), await ask(_END)
     extents = {}
     for stream in streams:
-        first, end = found[stream, "first"], found[stream, "end"]
+        first, end = firsts[stream], ends[stream]
         epoch = NO_EPOCH if end.leader_epoch is None else end.leader_epoch
-        # The two are read apart, and a trim can come between them.
+        # A restore can come between the two.
         extents[stream] = Extent(first.offset, max(first.offset, end.offset), epoch)
     return extents
 

@@ -135,13 +135,15 @@ class Streams:
         if before > seen.end:
             await self.extents([stream])
         if (before := min(before, seen.end)) > seen.first:
-            cut = [TopicPartition(*self._names.place(stream), before)]
+            place = self._names.place(stream)
+            cut = [TopicPartition(*place, before)]
             try:
                 await self._admin.ask(
                     f"trim {self._names.describe(stream)}",
                     lambda client, left_s: client.delete_records(
                         cut, request_timeout=left_s, operation_timeout=left_s
                     ),
+                    leaders_of=[place],
                 )
             except Unavailable as error:
                 raise OutcomeUnknown(str(error)) from error

@@ -5,7 +5,7 @@ import functools
 import logging
 import time
 
-from confluent_kafka import TopicPartition
+from confluent_kafka import TopicCollection, TopicPartition
 from confluent_kafka.admin import AdminClient, ConfigResource, NewPartitions, NewTopic, OffsetSpec
 
 from qim_store.contracts import BackendOptions, StoreUrl
@@ -90,10 +90,15 @@ class Operator:
         self._until(lambda: self.partitions()[kind] == partitions)
 
     def delete_records(self, kind, before):
-        self._wait(self.admin.delete_records([TopicPartition(f"{self.prefix}.{kind}", 0, before)]))
+        self._wait(self.admin.delete_records([TopicPartition(self._described(kind), 0, before)]))
+
+    def _described(self, kind):
+        """The driver can crash if it must look for a leader."""
+        self._wait(self.admin.describe_topics(TopicCollection([topic := f"{self.prefix}.{kind}"])))
+        return topic
 
     def records_kept(self, kind):
-        partition = TopicPartition(f"{self.prefix}.{kind}", 0)
+        partition = TopicPartition(self._described(kind), 0)
         first, end = (
             self._wait(self.admin.list_offsets({partition: side}))[0].offset
             for side in (OffsetSpec.earliest(), OffsetSpec.latest())
