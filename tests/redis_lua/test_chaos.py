@@ -25,6 +25,7 @@ class RedisRig(Rig):
         super().__init__(directory, {"url": url_of(proxies, "timeout=2")})
         self.servers = servers
         self.proxies = proxies
+        self.was_cut = False
 
     async def restart_redis(self):
         server = self.random.choice(self.servers)
@@ -37,6 +38,17 @@ class RedisRig(Rig):
         server.stop()
         kept = server.aof().stat().st_size - self.random.randrange(30_000, 90_000)
         await asyncio.to_thread(server.lose_tail, max(kept, 0))
+        self.was_cut = True
+
+    async def finish(self):
+        """A cut can keep a message and lose its publication. `settle` won't wait for recovery."""
+        if self.was_cut:
+            async with qim_store.open_message_store(url_of(self.servers)) as store:
+                left = await store.unpublished(10_000)
+                async with asyncio.timeout(60):
+                    while left := [e for e in await store.unpublished(10_000) if e in left]:
+                        await asyncio.sleep(0.05)
+        await super().finish()
 
     async def drop_replies(self):
         for name in WRITES:
