@@ -7,8 +7,7 @@ other kinds.
 
 import re
 import struct
-from collections.abc import Collection, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Collection, Sequence
 from uuid import UUID
 
 from qim_store._base import checks
@@ -112,10 +111,19 @@ def check_keys(keys: Collection[bytes]) -> None:
         )
 
 
-@lru_cache(maxsize=_KEYS_CACHED)
-def conversation_id(key: bytes) -> ConversationId:
-    _, first, second = _KEY.unpack(key)
-    return ConversationId(f"g_{second}" if first == _GROUP else f"d_{first}_{second}")
+class _PublicIds(dict[bytes, ConversationId]):
+    """It is emptied when full. Evicting one id at a time would cost more than making the id."""
+
+    def __missing__(self, key: bytes) -> ConversationId:
+        if len(self) >= _KEYS_CACHED:
+            self.clear()
+        _, first, second = _KEY.unpack(key)
+        text = f"g_{second}" if first == _GROUP else f"d_{first}_{second}"
+        name = self[key] = ConversationId(text)
+        return name
+
+
+conversation_id: Callable[[bytes], ConversationId] = _PublicIds().__getitem__
 
 
 def quoted(key: bytes) -> QuotedId:
