@@ -18,6 +18,7 @@ from qim_store._runtime.tasks import Backoff
 
 _FIRST_SEND_ID = 1 << 31  # far above the ids that a Caller gives its own requests
 _PAGE = 1_000
+_MESSAGE = pb.Event.MESSAGE
 _REPLY_LATE_S = 3
 _PONG_TIMEOUT_S = 10
 _SEND_REFUSALS = 30  # of one message, about a second apart, before it counts as failed
@@ -221,7 +222,7 @@ class FrameUser:
                 self._pulling_since = None
             now = monotonic()
             for event in batch.events:
-                if event.kind == pb.Event.MESSAGE:
+                if event.kind == _MESSAGE:
                     got = event.message
                     seq = got.conversation_seq
                     ledger.pulled(self._user, got.conversation_id, seq, got.sender, got.text, now)

@@ -230,12 +230,12 @@ class Cache:
 
     def _put(self, message: pb.Message, freshness: int, *, while_member: bool) -> None:
         place = conversation, seq = message.conversation_id, message.conversation_seq
-        while_member = while_member or not conversation.startswith("g_")
+        is_group = conversation.startswith("g_")
         row = (
             *place,
             message.message_id,
             freshness,
-            while_member,
+            while_member or not is_group,
             payloads.unpack_id(message.sender) if message.sender else None,
             not message.silent,
             _rules.is_recalled(message),
@@ -248,7 +248,7 @@ class Cache:
             self.db.execute("UPDATE local_cursor SET diverged = 1")
             self.has_diverged = True
         self.db.execute(_PUT_MESSAGE, row)
-        if while_member:
+        if while_member and is_group:
             self.db.execute(
                 "UPDATE local_message SET while_member = 1 "
                 "WHERE conversation = ? AND seq = ? AND NOT while_member",

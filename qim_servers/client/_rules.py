@@ -54,13 +54,19 @@ def fingerprint(message: pb.SendMessage | pb.Message) -> bytes:
     It is a digest of the conversation and the body, followed by a digest of the rest.
     """
     body = message.text.encode() or message.binary
+    digest = blake3(message.conversation_id.encode() + b"\0" + body).digest(16)
+    kind, mentions, reply_to = message.type or "text", message.mentions, message.reply_to
+    if kind == "text" and not (mentions or reply_to or message.metadata):
+        return digest + _NO_DETAILS
     metadata = json.loads(message.metadata or "{}") or None
-    rest = message.type or "text", sorted(set(message.mentions)), message.reply_to, metadata
-    parts = (
-        message.conversation_id.encode() + b"\0" + body,
-        json.dumps(rest, sort_keys=True).encode(),
-    )
-    return b"".join(blake3(part).digest(16) for part in parts)
+    return digest + _details_digest(kind, sorted(set(mentions)), reply_to, metadata)
+
+
+def _details_digest(*details: object) -> bytes:
+    return blake3(json.dumps(details, sort_keys=True).encode()).digest(16)
+
+
+_NO_DETAILS = _details_digest("text", [], 0, None)
 
 
 def is_same_send(stored_fingerprint: bytes, message: pb.SendMessage | pb.Message) -> bool:
