@@ -70,7 +70,7 @@ class Online:
         if (users := self._tenants.get(tenant)) is None:
             return ()
         if len(recipients) <= _FEW_USERS_BYTES:
-            return list(filter(users.__contains__, memoryview(recipients).cast("Q")))
+            return list(filter(users.__contains__, array("Q", recipients)))
         return array("Q", packing.intersection(self._pack(tenant), recipients))
 
     def packed(self) -> list[tuple[int, bytes]]:

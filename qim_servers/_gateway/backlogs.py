@@ -98,6 +98,17 @@ class LargePages:
     def has_room(self) -> bool:
         return self._backlogs.held_bytes < self._backlogs.max_bytes // 2
 
+    def take_spare_slot(self) -> bool:
+        """Takes a slot without waiting, if that leaves as many for others. `release` it later."""
+        is_spare = not self._waiting and self._building + 1 <= self._slots() / 2
+        self._building += is_spare
+        return is_spare
+
+    def release(self) -> None:
+        self._building -= 1
+        if self._waiting:
+            self._grant()
+
     @asynccontextmanager
     async def slot(self) -> AsyncIterator[None]:
         """Send the page before leaving the block, so that its memory is counted throughout."""
@@ -108,8 +119,8 @@ class LargePages:
             yield
         finally:
             self._waiting.pop(granted, None)
-            self._building -= granted.is_set()
-            self._grant()
+            if granted.is_set():
+                self.release()
 
     async def _wait_for(self, granted: asyncio.Event) -> None:
         if not granted.is_set() and not self._is_watching:
@@ -121,11 +132,14 @@ class LargePages:
         except TimeoutError:
             raise Overloaded("too many large pages are waiting to be read; try again") from None
 
-    def _grant(self) -> None:
+    def _slots(self) -> float:
         # Count the pages that are being built. If they could overrun the bound together, clients
         # would be cut off before their speed is known, and a fast one among them.
         free_bytes = self._backlogs.max_bytes // 2 - self._backlogs.held_bytes
-        while self._waiting and self._building < min(_AT_ONCE, free_bytes / _PAGE_BYTES):
+        return min(_AT_ONCE, free_bytes / _PAGE_BYTES)
+
+    def _grant(self) -> None:
+        while self._waiting and self._building < self._slots():
             self._building += 1
             self._waiting.popitem()[0].set()
 

@@ -140,6 +140,9 @@ class Connection(Channel):
     def answer(self, request_id: int, opcode: int, payload: bytes) -> None:
         """Replies to a request that was counted in `unanswered`."""
         self.unanswered -= 1
+        if opcode == pb.SEND_ACK:  # the message's push comes in the same turn
+            self.write_with(self._gateway.write_batch, frames.encode(opcode, request_id, payload))
+            return
         if opcode == pb.ERROR:
             self._gateway.failed(payload)
         self.send(opcode, request_id, payload)

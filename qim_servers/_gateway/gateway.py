@@ -18,6 +18,7 @@ from qim_servers._gateway.requests import Requests
 from qim_servers._gateway.site import Site
 from qim_servers._gateway.writes import Writes
 from qim_servers._hooks.hooks import Hooks
+from qim_servers._net.channel import WriteBatch
 from qim_servers._settings import GatewaySettings
 from qim_servers._tasks import Tasks
 from qim_servers._tokens import check_secret, token_expired
@@ -51,6 +52,7 @@ class Gateway:
         self.errors = dict.fromkeys(_CODE_NAMES.values(), 0)  # sent to clients, by code
         self.slow_consumers = 0
         self.backlogs = Backlogs(settings.backlogs_max_bytes)
+        self.write_batch = WriteBatch()
         self._host = host
         self._has_own_writer = writer is not None
         self._work, self._background = Tasks(), Tasks()
@@ -58,7 +60,7 @@ class Gateway:
         self._server: asyncio.Server | None = None
         online = directory.enter(self)
         self.logins = Logins(settings, host.identity, directory, online)
-        self._pusher = Pusher(host, self.logins, online)
+        self._pusher = Pusher(host, self.logins, online, self.write_batch)
         self.peers = Peers(host, credentials, self, online)
         writes = Writes(host, writer, self.peers, self._work)
         reader = Reader(host, directory, LargePages(self.backlogs, self._work))

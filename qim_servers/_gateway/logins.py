@@ -26,9 +26,9 @@ class Logins:
     _devices: dict[tuple[int, int], dict[str, Connection]] = field(default_factory=dict)
     _rate_limiters: dict[tuple[int, int], RateLimiter] = field(default_factory=dict)
 
-    def connections(self, tenant: int, user: int) -> Collection[Connection]:
-        """A connection that is closed stays in this view until the loop's next turn."""
-        return self._devices.get((tenant, user), _NOBODY).values()
+    def connections(self, user: tuple[int, int]) -> Collection[Connection]:
+        """By tenant and user. A closed connection stays in this view until the loop's next turn."""
+        return self._devices.get(user, _NOBODY).values()
 
     def admit(self, connection: Connection, request: pb.Auth) -> Login:
         settings = self._settings

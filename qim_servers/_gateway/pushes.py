@@ -11,6 +11,7 @@ from itertools import islice, repeat
 
 from qim_servers._cluster.presence import Online
 from qim_servers._gateway.logins import Logins
+from qim_servers._net.channel import WriteBatch
 from qim_servers._tasks import as_qim_error
 from qim_servers._wire import frames, payloads
 from qim_servers._wire import qim_pb2 as pb
@@ -25,14 +26,16 @@ _BATCH_USERS = 20_000
 _WRITES_IN_A_TURN = 1_024
 _HINTS_IN_A_STEP = 250  # each brings a pull, so they are spread out
 _HINT_STEP_S = 0.05
+_READ = EventKind.READ
 _PULL = frames.encode(pb.PUSH_EVENTS, 0, b"")
 
 
 class Pusher:
-    def __init__(self, host: Host, logins: Logins, online: Online) -> None:
+    def __init__(self, host: Host, logins: Logins, online: Online, batch: WriteBatch) -> None:
         self._host = host
         self._logins = logins
         self._online = online
+        self._batch = batch
         self._queue: deque[Entry] = deque()
         self._queued_users = 0
         self._hints: dict[tuple[int, int], None] = {}  # oldest first
@@ -44,7 +47,7 @@ class Pusher:
             self._hint(entries)
         else:
             self._queue += entries
-            self._queued_users += sum(len(users) for _, users, _ in entries)
+            self._queued_users += sum([len(users) for _, users, _ in entries])
             self._has_entries.set()
 
     def resync(self, shard: int) -> None:
@@ -56,9 +59,9 @@ class Pusher:
 
     def _tell(self, tenant: int, users: Iterable[int], encoded: frames.Encoded) -> None:
         for user in users:
-            for connection in self._logins.connections(tenant, user):
+            for connection in self._logins.connections((tenant, user)):
                 if connection.is_ready:  # one that isn't yet will begin with a pull
-                    connection.write(encoded)
+                    connection.write_with(self._batch, encoded)
 
     async def keep_pushing(self) -> None:
         while True:
@@ -99,18 +102,30 @@ class Pusher:
     async def _write(self, previews: Iterable[Preview]) -> None:
         # Events are shared between users, and joined only as each user's push is written.
         news: defaultdict[tuple[int, int], list[bytes]] = defaultdict(list)
+        name, push = (0, ""), pb.PushEvents()
+        packed_event = push.events.add()
         for tenant, users, event in previews:
-            if event is not None and event.kind is EventKind.READ:
+            if event is None:
+                packed = b""
+            elif event.kind is _READ:
                 self._tell(tenant, users, _read_sync(event))
                 continue
-            packed = b"" if event is None else _push_of(event)
+            else:
+                if (tenant, event.id) == name:  # the last message again, as other users see it
+                    payloads.repack_for_reader(packed_event, event)
+                else:
+                    name, push = (tenant, event.id), pb.PushEvents()
+                    payloads.pack_event(packed_event := push.events.add(), event)
+                packed = push.SerializeToString()
             for user in users:
                 news[tenant, user].append(packed)
-        last, encoded = [b""], _PULL
-        for count, ((tenant, user), parts) in enumerate(news.items(), 1):
+        last, encoded, batch = [b""], _PULL, self._batch
+        for count, (key, parts) in enumerate(news.items(), 1):
             if parts != last:  # a group's members mostly get the same
                 last, encoded = parts, frames.encode(pb.PUSH_EVENTS, 0, _joined(parts))
-            self._tell(tenant, (user,), encoded)
+            for connection in self._logins.connections(key):
+                if connection.is_ready:
+                    connection.write_with(batch, encoded)
             if not count % _WRITES_IN_A_TURN:
                 await asyncio.sleep(0)
 
@@ -135,12 +150,6 @@ def _joined(pushes: Iterable[bytes]) -> bytes:
         if len(whole) + len(push) <= INLINE_BODY_BUDGET_BYTES:
             whole += push
     return whole
-
-
-def _push_of(event: Event) -> bytes:
-    push = pb.PushEvents()
-    payloads.pack_event(push.events.add(), event)
-    return push.SerializeToString()
 
 
 def _read_sync(event: Event) -> frames.Encoded:

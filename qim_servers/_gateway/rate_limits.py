@@ -44,7 +44,8 @@ class TokenBucket:
         self._tokens, self._at_s = self.tokens(now_s) - tokens, now_s
 
     def tokens(self, now_s: float) -> float:
-        return min(self._burst, self._tokens + (now_s - self._at_s) * self._rate)
+        tokens = self._tokens + (now_s - self._at_s) * self._rate
+        return tokens if tokens < self._burst else self._burst
 
     def is_full(self, now_s: float) -> bool:
         return self.tokens(now_s) >= self._burst

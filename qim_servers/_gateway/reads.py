@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Final, NamedTuple
 
 from google.protobuf.message import Message as Payload
+from msgspec import Struct
 
 from qim_servers._cluster.presence import Directory, Login
 from qim_servers._gateway.backlogs import LargePages
@@ -36,7 +37,7 @@ READS: Final[dict[int, type[Payload]]] = {
 }
 
 
-class _Page(NamedTuple):
+class _Page(Struct):
     batch: Payload
     items: int
     has_more: bool
@@ -52,7 +53,10 @@ class _Kind(NamedTuple):
 
 
 class Reader:
-    """Each read is first tried as a small page, which is what nearly all of them are."""
+    """While there is a slot to spare, a page is built once, at the size that was asked for.
+
+    Otherwise it is first tried as a small page, which needs no slot, and which nearly all are.
+    """
 
     def __init__(self, host: Host, directory: Directory, large_pages: LargePages) -> None:
         self._host = host
@@ -81,6 +85,11 @@ class Reader:
         kind = self._kinds[opcode]
         build = partial(kind.build, im, login, request)
         limit = min(request.limit or kind.usual_items, kind.max_items)
+        if self._large_pages.take_spare_slot():
+            try:
+                return _answer(kind, *await _fitting(build, limit), answer)
+            finally:
+                self._large_pages.release()
         if (cost := await self._answer_if_small(kind, build, limit, answer)) is not None:
             return cost
         async with self._large_pages.slot():
@@ -105,9 +114,10 @@ class Reader:
     ) -> _Page:
         page = await im.sync(login.user, request.cursor or None, device=login.device, limit=limit)
         batch = pb.MailboxBatch(cursor=page.cursor, has_more=page.has_more)
+        add, user = batch.events.add, login.user
         for event in page.events:
-            payloads.pack_event(batch.events.add(), event)
-        if leaves := [n for n, event in enumerate(page.events) if login.user in event.removed]:
+            payloads.pack_event(add(), event)
+        if leaves := [n for n, event in enumerate(page.events) if user in event.removed]:
             names = [(login.tenant, page.events[n].conversation_id) for n in leaves]
             for n, group in zip(leaves, await self._host.groups(names), strict=True):
                 batch.events[n].shared_history = group.shared_history
@@ -180,8 +190,8 @@ def _answer(kind: _Kind, packed: bytes, items: int, answer: Answer) -> float:
 async def _fitting(page: Callable[[int], Awaitable[_Page]], limit: int) -> tuple[bytes, int]:
     """The store bounds a page's messages. Lists of members can still overflow a frame."""
     while True:
-        batch, items, _ = await page(limit)
-        packed = batch.SerializeToString()
+        built = await page(limit)
+        packed, items = built.batch.SerializeToString(), built.items
         if len(packed) <= _PAGE_MAX_BYTES or items <= 1:
             return packed, items
         limit = max(1, items * PAGE_BODY_BYTES // len(packed))

@@ -129,7 +129,7 @@ class Requests:
             if opcode not in _SERIAL:
                 connection.rate_limiter.spend_message(monotonic())
             request = _parse(opcode, payload)
-            call = Call(login.tenant, login.user, opcode, request, len(payload), origin=connection)
+            call = Call(login.tenant, login.user, opcode, request, len(payload), 0, connection)
             if opcode in _SERIAL:
                 if connection.serial_requests is None:
                     self._work.spawn(self._run_serially(connection))

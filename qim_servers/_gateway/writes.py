@@ -8,10 +8,10 @@ calls of a kind that a writer executes in order. It always reaches a writer whol
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from itertools import repeat
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from qim_servers._cluster import rpc
 from qim_servers._cluster.peers import Peers
@@ -34,23 +34,20 @@ _OUTCOME_UNKNOWN = refusal(
     OutcomeUnknown("a writer was lost during this request, which it may have done")
 )
 
-_Key = tuple[int, bytes, bool]  # the user, the conversation, and whether these are read marks
+# The tenant, the user, the conversation, and whether these are read marks.
+_Key = tuple[int, int, str, bool]
 
 
-class Job(NamedTuple):
+class Job(Struct):
     call: Call
     answer: Answer
     has_waited: bool  # behind an earlier write
 
 
-class Batch(NamedTuple):
+class Batch(Struct):
     key: _Key
     jobs: list[Job]
-
-    @property
-    def first(self) -> Call:
-        """The calls of a batch have the same user, conversation and opcode."""
-        return self.jobs[0].call
+    first: Call  # the calls of a batch have the same user, conversation and opcode
 
 
 class Writes:
@@ -61,7 +58,7 @@ class Writes:
         self._own = own
         self._peers = peers
         self._work = work
-        self._waiting: dict[_Key, deque[Job]] = {}  # has an entry while a batch is under way, too
+        self._waiting: dict[_Key, list[Job]] = {}  # has an entry while a batch is under way, too
         self._ready: list[_Key] = []  # those whose next batch may start
         self._deliveries = DeliveryCounter(host)
         self._waiting_bytes = 0
@@ -71,9 +68,9 @@ class Writes:
             raise Overloaded("too many writes are waiting at this gateway; try again")
         self._waiting_bytes += call.size + _CALL_OVERHEAD_BYTES
         # Read positions only rise, so a send need not wait for one.
-        key = call.user, call.affinity, call.opcode == pb.MARK_READ
+        key = call.tenant, call.user, call.place, call.opcode == pb.MARK_READ
         if (waiting := self._waiting.get(key)) is None:
-            self._waiting[key] = deque([Job(call, answer, False)])
+            self._waiting[key] = [Job(call, answer, False)]
             self._advance(key)
         else:
             waiting.append(Job(call, answer, True))
@@ -92,8 +89,9 @@ class Writes:
         to_groups: list[Batch] = []
         others: list[Batch] = []
         for key in ready:
-            batch = Batch(key, _next_batch(self._waiting[key]))
-            (to_groups if is_group_write(batch.first) else others).append(batch)
+            jobs = _next_batch(self._waiting[key])
+            batch = Batch(key, jobs, first := jobs[0].call)
+            (to_groups if is_group_write(first) else others).append(batch)
         if to_groups:  # in a task of their own, so that the others don't wait for the look-up
             self._work.spawn(self._send_to_groups(to_groups))
         await self._send(others, [0] * len(others))
@@ -109,8 +107,10 @@ class Writes:
     async def _send(self, batches: list[Batch], deliveries: Sequence[int]) -> None:
         now_s, admitted = time.monotonic(), []
         for batch, count in zip(batches, deliveries, strict=True):
-            if jobs := [job for job in batch.jobs if self._admit(job, count, now_s)]:
-                admitted.append(Batch(batch.key, jobs))
+            if not count and batch.first.opcode == pb.SEND_MESSAGE:  # it has paid in full
+                admitted.append(batch)
+            elif jobs := [job for job in batch.jobs if self._admit(job, count, now_s)]:
+                admitted.append(Batch(batch.key, jobs, jobs[0].call))
             else:
                 self._advance(batch.key)
         if admitted:
@@ -195,7 +195,7 @@ class Writes:
         for batch in batches:
             self._deliveries.written(batch.first)
             self._advance(batch.key)
-        jobs = (job for batch in batches for job in batch.jobs)
+        jobs = [job for batch in batches for job in batch.jobs]
         for job, reply in zip(jobs, replies, strict=False):
             # "Nothing was done" would be untrue if an earlier writer had done it.
             if in_doubt and reply[0] == pb.ERROR and payloads.parse(pb.Error, reply[1]).retryable:
@@ -207,13 +207,14 @@ class Writes:
         job.answer(*reply)
 
 
-def _next_batch(waiting: deque[Job]) -> list[Job]:
-    jobs = [waiting.popleft()]
-    opcode, size = jobs[0].call.opcode, jobs[0].call.size
-    if opcode in KEPT_IN_ORDER:
-        while waiting and waiting[0].call.opcode == opcode and size < _BATCH_MAX_BYTES:
-            jobs.append(job := waiting.popleft())
-            size += job.call.size
+def _next_batch(waiting: list[Job]) -> list[Job]:
+    count, opcode, size = 1, waiting[0].call.opcode, waiting[0].call.size
+    while count < len(waiting) and opcode in KEPT_IN_ORDER and size < _BATCH_MAX_BYTES:
+        if (call := waiting[count].call).opcode != opcode:
+            break
+        count, size = count + 1, size + call.size
+    jobs = waiting[:count]
+    del waiting[:count]
     return jobs
 
 

@@ -21,6 +21,8 @@ from qim_store import QimError
 TCP_USER_TIMEOUT_SECS = 15
 WEBSOCKET_MESSAGE_MAX_BYTES = 128 << 10
 _LINGER_S = 2.0
+_HELD_MAX_BYTES = 2 << 10  # for one channel
+_HELD_MAX_CHANNELS = 4_096
 # By number, since some builds of Python, such as conda's, lack the first one's name.
 _TCP_NOTSENT_LOWAT = 0x201 if sys.platform == "darwin" else 25
 # Keep the kernel's send buffer short: only in our own backlog can an urgent frame go first.
@@ -95,10 +97,42 @@ class WebSocket:
                 self._transport.write(data)
 
 
+class WriteBatch:
+    """The channels that hold small frames until the event loop's next turn.
+
+    A system call costs more than the rest of a small frame's work. This way a sender's ACK and the
+    push of the same message share one.
+    """
+
+    def __init__(self) -> None:
+        self._channels: list[Channel] = []
+
+    def add(self, channel: "Channel") -> None:
+        if len(self._channels) >= _HELD_MAX_CHANNELS:
+            self._flush()
+        if not self._channels:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._channels.append(channel)
+
+    def _flush(self) -> None:
+        channels, self._channels = self._channels, []
+        for channel in channels:
+            channel.write_held()
+
+
 class Channel(asyncio.Protocol):
     """Sending never waits: what the socket can't take goes to a backlog, which its owner bounds."""
 
-    __slots__ = ("_backlog", "_drained", "_unread", "decoder", "is_open", "transport", "websocket")
+    __slots__ = (
+        "_backlog",
+        "_drained",
+        "_held",
+        "_unread",
+        "decoder",
+        "is_open",
+        "transport",
+        "websocket",
+    )
     transport: asyncio.Transport
 
     def __init__(self, limit: int = frames.MAX_FRAME_BYTES) -> None:
@@ -107,6 +141,7 @@ class Channel(asyncio.Protocol):
         self.is_open = False
         self._backlog: frames.Backlog | None = None  # None while the socket keeps up
         self._drained: asyncio.Event | None = None  # None unless writing is paused
+        self._held = b""  # for a WriteBatch; any other write takes it along
         self._unread: Iterator[frames.Frame] | None = None  # None unless reading is paused
 
     def frame_received(self, opcode: int, request_id: int, payload: bytes) -> None:
@@ -138,6 +173,21 @@ class Channel(asyncio.Protocol):
         if self._backlog is not None:
             self.backlog_grew(self._backlog)
 
+    def write_with(self, batch: WriteBatch, encoded: frames.Encoded) -> None:
+        """Like `write`, but a small frame may wait for the batch. Frames keep their order."""
+        held = self._held + encoded[1][0]
+        # A WebSocket's message is promised to hold one chunk.
+        if len(held) > _HELD_MAX_BYTES or self._drained is not None or self.websocket is not None:
+            self.write(encoded)
+            return
+        if not self._held:
+            batch.add(self)
+        self._held = held
+
+    def write_held(self) -> None:
+        if self._held and self.is_open:
+            self._write(b"")
+
     async def drained(self) -> None:
         """Waits until the socket has taken all that was sent, or the connection has ended."""
         while self._drained is not None:
@@ -147,6 +197,7 @@ class Channel(asyncio.Protocol):
         """Sends the backlog and then `cause`, and gives the peer a moment to read them."""
         if not self.is_open:
             return
+        self.write_held()
         while self._backlog is not None and self._backlog.chunks:
             self._write(self._backlog.take())
         if cause is not None:
@@ -236,6 +287,7 @@ class Channel(asyncio.Protocol):
             self._write(chunk)
 
     def _write(self, data: bytes) -> None:
+        data, self._held = self._held + data, b""
         if self.transport.is_closing():
             return
         if self.websocket is None:

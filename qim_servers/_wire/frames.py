@@ -36,6 +36,7 @@ _STREAM_OF: Final[dict[int, int]] = {
 }
 
 _COVERED = struct.Struct(">HBBHHII")  # magic, version, flags, opcode, stream, request id, length
+_COVERED_BYTES = _COVERED.size
 _HEADER = struct.Struct(_COVERED.format + "I")
 _MAGIC = FRAME_MAGIC.to_bytes(2)
 _SIZE_BYTES = 4
@@ -93,7 +94,7 @@ class Decoder:
             magic, version, flags, opcode, stream, request_id, length, crc = _HEADER.unpack_from(
                 data, at
             )
-            if magic != FRAME_MAGIC or crc != crc32(data[at : at + _COVERED.size]):
+            if magic != FRAME_MAGIC or crc != crc32(data[at : at + _COVERED_BYTES]):
                 raise ProtocolViolation("a frame header has a bad magic number or checksum")
             if version != PROTOCOL_VERSION or flags > _KNOWN_FLAGS or stream > BULK:
                 raise _unknown(version, flags, stream)

@@ -43,6 +43,8 @@ _WIRE_STATES = {state: pb.Message.State.Value(state.name) for state in MessageSt
 _WIRE_KINDS = {kind: pb.Event.Kind.Value(kind.name) for kind in EventKind}
 _STATES = {number: state for state, number in _WIRE_STATES.items()}
 _KINDS = {number: kind for kind, number in _WIRE_KINDS.items()}
+_NORMAL, _REPLICATED = MessageState.NORMAL, Durability.REPLICATED
+_EPOCH = datetime.fromtimestamp(0, UTC)
 _ID_MAX_DIGITS = len(str(ID_LIMIT))
 _JSON_ESCAPE_GROWTH = 6  # times as long as the stored form, with every character escaped
 
@@ -109,7 +111,7 @@ def unpack_edited(packed: pb.EditMessage) -> tuple[tuple[int, ...] | None, dict[
 
 
 def pack_ack(ack: SendAck) -> pb.SendAck:
-    is_replicated = ack.durability is Durability.REPLICATED
+    is_replicated = ack.durability is _REPLICATED
     return pb.SendAck(
         message_id=ack.message_id,
         conversation_id=ack.conversation_id,
@@ -146,7 +148,7 @@ def pack_message(packed: pb.Message, message: Message) -> pb.Message:
         packed.text = message.text
     elif message.body:
         packed.binary = message.body
-    if message.state is not MessageState.NORMAL:
+    if message.state is not _NORMAL:
         packed.state, packed.revision = _WIRE_STATES[message.state], message.revision  # type: ignore[assignment]
     if message.mentions:
         packed.mentions.extend(map(str, message.mentions))
@@ -207,6 +209,13 @@ def pack_event(packed: pb.Event, event: Event) -> None:
         packed.removed.extend(map(str, event.removed))
 
 
+def repack_for_reader(packed: pb.Event, event: Event) -> None:
+    """Turns one user's view of a new message into another's, which is cheaper than packing it."""
+    key = event.message and event.message.client_message_id
+    packed.message.client_message_id = "" if key is None or isinstance(key, bytes) else str(key)
+    packed.mentioned = event.mentioned
+
+
 def unpack_events(packed: Sequence[pb.Event]) -> list[Event]:
     """Leaves out events of a kind that a newer server has added."""
     return [
@@ -250,7 +259,8 @@ def _unpack_inbox(packed: pb.Inbox) -> InboxState:
 
 
 def pack_time(moment: datetime) -> int:
-    return round(moment.timestamp() * 1000)
+    since = moment - _EPOCH  # twice as fast as `timestamp`
+    return since.days * 86_400_000 + since.seconds * 1000 + since.microseconds // 1000
 
 
 def unpack_time(unix_ms: int) -> datetime:

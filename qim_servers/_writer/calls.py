@@ -27,6 +27,11 @@ WRITES: Final[dict[int, type[Payload]]] = {
 }
 # A writer keeps the order of calls that reach it together only within one of these opcodes.
 KEPT_IN_ORDER: Final = frozenset({pb.SEND_MESSAGE, pb.ROOM_SEND, pb.MARK_READ})
+_PLACE_FIELDS: Final[dict[int, str]] = {
+    pb.ROOM_JOIN: "room",
+    pb.ROOM_SEND: "room",
+    pb.CREATE_GROUP: "client_group_id",
+}
 
 
 class Origin(Protocol):
@@ -48,15 +53,15 @@ class Call(Struct):
     origin: Origin | None = None  # known only on the gateway that took the call
 
     @property
+    def place(self) -> str:
+        """The conversation, the room or the new group that it writes to."""
+        name: str = getattr(self.request, _PLACE_FIELDS.get(self.opcode, "conversation_id"))
+        return name
+
+    @property
     def affinity(self) -> bytes:
         """The routing key. Calls with the same key should go to the same writer."""
-        if self.opcode in (pb.ROOM_JOIN, pb.ROOM_SEND):
-            name = self.request.room
-        elif self.opcode == pb.CREATE_GROUP:
-            name = self.request.client_group_id
-        else:
-            name = self.request.conversation_id
-        return f"{self.tenant} {name}".encode()
+        return f"{self.tenant} {self.place}".encode()
 
     @property
     def listed_users(self) -> int:

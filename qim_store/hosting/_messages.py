@@ -1,6 +1,6 @@
 """Reads of messages on a server's behalf: for pushes, and for notices to other systems."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Self, cast
 
 from msgspec.structs import replace
@@ -12,13 +12,17 @@ from qim_store._formats.commits import Entries
 from qim_store._formats.records import (
     EVENTS,
     MESSAGE,
+    MESSAGES,
     READ,
     CommitEvent,
     MessageRecord,
     State,
 )
+from qim_store._formats.rows import unpacked
 from qim_store._messenger.core import Core
 from qim_store._rules import views
+from qim_store._rules.building import plain_events
+from qim_store._rules.commands import client_message_id
 from qim_store._rules.inbox import UnreadCounter
 from qim_store._write.meters import trace
 from qim_store.hosting.limits import INLINE_BODY_BUDGET_BYTES, INLINE_BODY_MAX_BYTES
@@ -26,6 +30,8 @@ from qim_store.hosting.limits import INLINE_BODY_BUDGET_BYTES, INLINE_BODY_MAX_B
 Entry = tuple[int, Sequence[int], bytes]  # tenant, users, and a payload of `Entries`
 Preview = tuple[int, Sequence[int], Event | None]  # None: these users must sync to see it
 
+_NOBODY = -1
+_NORMAL = State.NORMAL
 _SHOWN = State.NORMAL, State.EDITED
 
 
@@ -68,28 +74,53 @@ class StoredMessage(NamedTuple):
 
 
 async def previews(core: Core, entries: Sequence[Entry]) -> list[Preview]:
-    events = EVENTS.many([payload for _, _, payload in entries])
+    payloads = [payload for _, _, payload in entries]
+    events = EVENTS.many(payloads)
     places = [(event.conversation, event.seq) for event in events if event.kind is MESSAGE]
-    records = iter(await core.stores.messages.get(places) if places else ())
+    stored = iter(unpacked(await core.stores.messages.get_rows(places)) if places else ())
+    rows = [next(stored) if event.kind is MESSAGE else None for event in events]
     outdated = await _sent_before_members_changed(core, events)
-    now_ms, view = core.now_ms(), views.event
+    now_ms = core.now_ms()
+    plain = plain_events(ids.conversation_id, None, lambda: now_ms, _NOBODY, payloads, rows)[0]
     found: list[Preview] = []
-    for (tenant, readers, _), event in zip(entries, events, strict=True):
-        record = next(records) if event.kind is MESSAGE else None
+    for (tenant, readers, _), event, record, shown in zip(
+        entries, events, MESSAGES.optional(rows), plain, strict=True
+    ):
         if event.kind is READ:
-            found.append((tenant, readers, view(event, None, readers[0], now_ms)))
+            found.append((tenant, readers, views.event(event, None, readers[0], now_ms)))
         elif record is None or not _fits_in_a_push(record) or event.event_id in outdated:
             found.append((tenant, readers, None))
+        elif shown is None or record.mentions:
+            for alike in _seeing_alike(readers, record):
+                found.append((tenant, alike, views.event(event, record, alike[0], now_ms)))
         else:
-            others = set(readers)
-            for special in (record.sender,), record.mentions:  # each sees it differently
-                if alike := list(others.intersection(special)):
-                    others.difference_update(alike)
-                    found.append((tenant, alike, view(event, record, alike[0], now_ms)))
-            if rest := list(others):
-                found.append((tenant, rest, view(event, record, rest[0], now_ms)))
+            others = list(readers)
+            if record.sender in others:
+                others.remove(record.sender)
+                found.append((tenant, [record.sender], _with_retry_key(shown, record)))
+            if others:
+                found.append((tenant, others, shown))
     trace("push", events)
     return found
+
+
+def _seeing_alike(readers: Sequence[int], record: MessageRecord) -> Iterator[list[int]]:
+    """Split the readers, since the sender and those mentioned each see a message differently."""
+    others = set(readers)
+    for special in (record.sender,), record.mentions:
+        if alike := list(others.intersection(special)):
+            others.difference_update(alike)
+            yield alike
+    if others:
+        yield list(others)
+
+
+def _with_retry_key(shown: Event, record: MessageRecord) -> Event:
+    """The event as its sender sees it."""
+    if shown.message is None or not record.client_key:
+        return shown
+    key = client_message_id(record.client_key, record.client_key_type)
+    return replace(shown, message=replace(shown.message, client_message_id=key))
 
 
 async def _sent_before_members_changed(core: Core, events: Sequence[CommitEvent]) -> set[bytes]:
@@ -109,7 +140,7 @@ async def _sent_before_members_changed(core: Core, events: Sequence[CommitEvent]
 def _fits_in_a_push(record: MessageRecord) -> bool:
     small = record.body is not None and record.body_size <= INLINE_BODY_MAX_BYTES
     small = small and len(record.metadata or b"") < INLINE_BODY_BUDGET_BYTES
-    return small and record.state is State.NORMAL
+    return small and record.state is _NORMAL
 
 
 async def current(
