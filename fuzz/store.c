@@ -124,14 +124,28 @@ static int64_t attempt(store *disk, sources from, query asked) {
     }
 }
 
-static int64_t load_block(store *disk, qim_miss miss, qim_block **pinned) {
-    CHECK(miss.file_number - 1 < disk->file_count);
-    const run_file *file = &disk->files[miss.file_number - 1];
-    slice frame = read_file(file, miss.offset, miss.len);
-    uint8_t *copy = exact_copy(frame);
-    int64_t status =
-        CORE(qim_cache_add(disk->cache, file->run, miss.offset, copy, frame.len, pinned));
+static int64_t decode_span(store *disk, qim_fetch *fetch, size_t index) {
+    qim_miss span = fetch->spans[index];
+    CHECK(span.file_number - 1 < disk->file_count);
+    const run_file *file = &disk->files[span.file_number - 1];
+    slice data = read_file(file, span.offset, span.len);
+    uint8_t *copy = exact_copy(data);
+    int64_t status = CORE(qim_fetch_decode(fetch, index, file->run, copy, data.len));
     free(copy);
+    return status;
+}
+
+/* Adds the blocks that the last read lacked to the cache, and to `pinned`. */
+static int64_t load_blocks(store *disk, qim_block **pinned, size_t *pin_count) {
+    qim_fetch fetch = {0};
+    int64_t status = QIM_OK;
+    qim_fetch_plan(&fetch, &disk->reply);
+    for (size_t i = 0; i < fetch.span_count && !status; i++) status = decode_span(disk, &fetch, i);
+    if (!status) {
+        CHECK(qim_fetch_cache(&fetch, disk->cache) == QIM_OK);
+        for (size_t i = 0; i < fetch.block_count; i++) pinned[(*pin_count)++] = fetch.blocks[i];
+    }
+    qim_fetch_release(&fetch);
     return status;
 }
 
@@ -145,10 +159,7 @@ answer store_read(store *disk, sources from, const query *asked) {
     while ((result = CORE(attempt(disk, from, exact))) == QIM_MISS) {
         /* Every round loads a new block, so only a read that never ends runs out of pins. */
         CHECK(disk->reply.miss_count && pin_count + disk->reply.miss_count <= MAX_PINS);
-        result = QIM_OK;
-        for (size_t i = 0; i < disk->reply.miss_count && !result; i++)
-            pin_count += !(result = load_block(disk, disk->reply.misses[i], &pinned[pin_count]));
-        if (result) break;
+        if ((result = load_blocks(disk, pinned, &pin_count))) break;
     }
     answer given = {.status = result < 0 ? result : QIM_OK};
     if (result == QIM_EXPIRED) given.floor = disk->reply.floor;

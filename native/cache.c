@@ -7,7 +7,6 @@ struct qim_cache {
     size_t capacity, bytes, count, bucket_count;
     qim_block **buckets;
     qim_block *oldest, *newest;
-    buffer scratch;
 };
 
 int qim_run_open(uint64_t salt, uint64_t file_number, uint64_t top_offset, const uint8_t *top,
@@ -67,7 +66,6 @@ void qim_cache_free(qim_cache *cache) {
         free(block);
     }
     free(cache->buckets);
-    buffer_free(&cache->scratch);
     free(cache);
 }
 
@@ -110,22 +108,16 @@ static void evict(qim_cache *cache) {
     }
 }
 
-int qim_cache_add(qim_cache *cache, const qim_run *run, uint64_t offset, const uint8_t *frame,
-                  size_t len, qim_block **pinned) {
-    qim_block **link = locate(cache, run->file_number, offset);
-    if (!*link) {
-        frame_place place = {run->salt, run->file_number, offset};
-        qim_block *block = NULL;
-        cache->scratch.failed = false;
-        int status = block_load((slice){frame, len}, place, &cache->scratch, &block);
-        if (status) return status;
-        *link = block;
-        enqueue(cache, block);
+qim_block *cache_pin(qim_cache *cache, qim_block *block) {
+    qim_block **link = locate(cache, block->file_number, block->offset);
+    if (*link) free(block);
+    else {
+        enqueue(cache, *link = block);
         cache->bytes += block->bytes;
         cache->count++;
     }
-    (*pinned = *link)->pins++;
-    return QIM_OK;
+    (*link)->pins++;
+    return *link;
 }
 
 void qim_cache_unpin(qim_cache *cache, qim_block **pinned, size_t count) {

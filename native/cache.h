@@ -11,5 +11,7 @@ struct qim_run {
 };
 
 const qim_block *cache_find(qim_cache *cache, uint64_t file_number, uint64_t offset);
+/* Takes over the block, and returns it pinned, or the copy that another read has added first. */
+qim_block *cache_pin(qim_cache *cache, qim_block *block);
 
 #endif

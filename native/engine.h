@@ -10,7 +10,7 @@
 #include <stdint.h>
 
 /* Raise it, here and in qim_store/_native, with any change that Python relies on. */
-enum { QIM_INTERFACE = 6 };
+enum { QIM_INTERFACE = 7 };
 
 enum {
     QIM_OK = 0,
@@ -73,11 +73,9 @@ void qim_run_free(qim_run *run);
 int qim_run_verify(const qim_run *run, uint64_t offset, const uint8_t *data, size_t len,
                    size_t *good);
 
-/* The block cache. An added block stays, even over capacity, until it is unpinned. */
+/* The block cache. A fetched block stays, even over capacity, until it is unpinned. */
 qim_cache *qim_cache_new(size_t capacity);
 void qim_cache_free(qim_cache *cache);
-int qim_cache_add(qim_cache *cache, const qim_run *run, uint64_t offset, const uint8_t *frame,
-                  size_t len, qim_block **pinned);
 void qim_cache_unpin(qim_cache *cache, qim_block **pinned, size_t count);
 size_t qim_cache_bytes(const qim_cache *cache);
 
@@ -111,6 +109,27 @@ typedef struct {
 size_t qim_run_indexes(const qim_run *run, qim_miss *places, size_t most);
 
 void qim_reply_release(qim_reply *reply);
+
+/* The blocks that a read lacks, on their way from the files to the cache. Blocks that lie close
+ * together share a *span*, which is read at once. It starts zeroed, serves one round of misses, and
+ * may be used by any one thread at a time. */
+typedef struct {
+    size_t span_count, block_count;
+    qim_miss spans[256], places[256];
+    uint16_t first_blocks[257]; /* by span */
+    qim_block *blocks[256];
+    uint64_t failed_offset;
+    int is_cached;
+} qim_fetch;
+
+void qim_fetch_plan(qim_fetch *fetch, const qim_reply *reply);
+/* Checks and decodes one span's blocks. `data` is what the span's file has there. */
+int qim_fetch_decode(qim_fetch *fetch, size_t span, const qim_run *run, const uint8_t *data,
+                     size_t len);
+/* Once every span is decoded, hands `blocks` over to the cache. The caller must unpin them. */
+int qim_fetch_cache(qim_fetch *fetch, qim_cache *cache);
+/* Frees the blocks, unless the cache has them. */
+void qim_fetch_release(qim_fetch *fetch);
 
 /* Reads return the length of the reply's data, or an error. */
 

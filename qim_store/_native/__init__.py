@@ -13,7 +13,7 @@ except ModuleNotFoundError as error:
         "another directory, or build them with `pip install --editable .` in the clone"
     ) from None
 
-if getattr(lib, "QIM_INTERFACE", None) != 6:
+if getattr(lib, "QIM_INTERFACE", None) != 7:
     raise ImportError(
         f"the compiled core in {__path__[0]} is older than its sources; rebuild it with "
         "`python setup.py -q build_ext --inplace --force` in the clone"

@@ -97,11 +97,12 @@ class Workers(ABC):
     def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
         """Cancelling the future does not stop the job."""
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self.submit(job, partial(_answer, future))
+        self.submit(job, partial(answer, future))
         return future
 
 
-def _answer(future: asyncio.Future[Any], result: object, error: Exception | None) -> None:
+def answer(future: asyncio.Future[Any], result: object, error: Exception | None) -> None:
+    """Give a job's outcome to a future, unless that has been cancelled."""
     if future.done():
         return
     if error is None:

@@ -26,6 +26,7 @@ from qim_store.lsm._writer import Writer
 
 logger = logging.getLogger("qim_store")
 
+_READ_THREADS = 4
 _TICK_S = 1.0
 _POLL_S = 0.005
 _SCRUB_AT_CLOSE_S = 2.0
@@ -55,8 +56,13 @@ class Engine:
         self._forks, self._pid = _forks, os.getpid()
         self._wal_thread = wal_thread
         flusher, merger = directory.disk.workers("flush", 1), directory.disk.workers("merge", 1)
-        cataloguer, readers = directory.disk.workers("files", 1), directory.disk.workers("read", 4)
+        cataloguer = directory.disk.workers("files", 1)
+        readers = directory.disk.workers("read", _READ_THREADS)
         self._threads = wal_thread, flusher, merger, cataloguer, readers
+        if any(found.trees):
+            # Starting a thread takes longer than a read from the device, so no read waits for that.
+            for _ in range(_READ_THREADS):
+                readers.submit(lambda: None, lambda *_: None)
 
         cache = owned(lib.qim_cache_new(settings.cache_size), lib.qim_cache_free)
         version = Version(cache, [found.unflushed], found.trees)

@@ -1,7 +1,6 @@
 """Runs the C reads, and fetches the blocks that they lack without blocking the event loop."""
 
 import asyncio
-import struct
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -11,7 +10,8 @@ import msgspec
 from qim_store import CorruptEntry, InvalidArgument, Unavailable
 from qim_store._native import ffi, lib
 from qim_store.lsm._directory import Directory, run_name
-from qim_store.lsm._disk import Workers
+from qim_store.lsm._disk import Workers, answer
+from qim_store.lsm._fetch import Fetch
 from qim_store.lsm._version import Run, Tree, Version
 
 T = TypeVar("T")
@@ -19,26 +19,10 @@ T = TypeVar("T")
 LATEST = (1 << 64) - 1
 KEYS_PER_CALL = 512  # bounds the blocks that one call pins, and the work that a miss repeats
 _BLOCKS_PER_TURN = 256  # loaded before other tasks get a turn
-_NEIGHBOUR_GAP_BYTES = 8 << 10
-_READ_MAX_BYTES = 1 << 20
 _PAST_EVERY_KEY = b"\xff" * 251
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder().decode
-
-_MISS = struct.Struct("=QQQ")  # a qim_miss
-
-
-class _Span(msgspec.Struct):
-    """A part of a run's file that is read at once."""
-
-    run: Run
-    start: int
-    end: int
-    blocks: list[tuple[int, int]] = []  # the offset and length of each that is wanted
-
-    def read_cached(self) -> bytes | None:
-        return self.run.file.read_cached(self.start, self.end - self.start)
 
 
 class Refusal(Exception):
@@ -65,7 +49,6 @@ class Reader:
         self._workers = workers
         self.check_open = check_open
         self.reply = ffi.gc(ffi.new("qim_reply *"), lib.qim_reply_release)
-        self._added = ffi.new("qim_block **")
 
     async def get(self, tree: Tree, keys: Sequence[bytes], *, latest: bool = False) -> list[Any]:
         """Each key's value or None. Keys at an even index and the next are read together."""
@@ -143,19 +126,16 @@ class Reader:
         since_turn = 0
         try:
             while status == lib.QIM_MISS:
-                spans = _spans_of(version, self.reply)
+                fetch = Fetch(self._directory, version, self.reply)
                 since_turn += self.reply.miss_count
-                # Once one span needs the device, so will most of the rest. A thread takes those.
-                while spans and (data := spans[-1].read_cached()) is not None:
-                    self._add(version, spans.pop(), data, pinned)
-                if spans or since_turn >= _BLOCKS_PER_TURN:
+                is_loaded = fetch.load_cached()
+                if not is_loaded or since_turn >= _BLOCKS_PER_TURN:
                     if not held:
                         held = _hold(tuple(version.runs.values()))
                     since_turn = 0
-                    contents = await self._fetch(spans)
+                    await (asyncio.sleep(0) if is_loaded else self._load_on_a_thread(fetch, held))
                     self.check_open()
-                    for span, data in zip(spans, contents, strict=True):
-                        self._add(version, span, data, pinned)
+                pinned += fetch.pin()
                 status = attempt()
             if status < 0:
                 raise self._error(status)
@@ -164,22 +144,17 @@ class Reader:
             lib.qim_cache_unpin(version.cache, pinned, len(pinned))
             self._release(held)
 
-    async def _fetch(self, spans: list[_Span]) -> list[bytes]:
-        if not spans:
-            await asyncio.sleep(0)
-            return []
-        # The thread keeps the runs open itself, since it goes on reading if its caller is
-        # cancelled.
-        held = _hold(tuple({span.run for span in spans}))
-        reading = self._workers.run(partial(_read_spans, spans))
+    async def _load_on_a_thread(self, fetch: Fetch, runs: Sequence[Run]) -> None:
+        loaded: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-        def finished(_: object) -> None:
-            reading.exception()  # so that asyncio doesn't report it as never retrieved
-            self._release(held)
+        def finished(result: None, error: Exception | None) -> None:
+            self._release(runs)
+            answer(loaded, result, error)
 
-        reading.add_done_callback(finished)
+        self._workers.submit(fetch.load_the_rest, finished)
+        _hold(runs)  # for the thread, which goes on reading if its caller is cancelled
         try:
-            return await asyncio.shield(reading)
+            await loaded
         except OSError as error:
             raise Unavailable(f"could not read from {self._directory.path}: {error}") from error
 
@@ -189,18 +164,6 @@ class Reader:
                 run.readers -= 1
             self.finished_waiting.set()
             self.finished_waiting.clear()
-
-    def _add(self, version: Version, span: _Span, data: bytes, pinned: list[Any]) -> None:
-        """Put the span's blocks in the cache, and in `pinned`."""
-        run, start, block = span.run, span.start, self._added
-        for offset, length in span.blocks:
-            frame = data[offset - start : offset - start + length]
-            status = lib.qim_cache_add(version.cache, run.handle, offset, frame, len(frame), block)
-            if status == lib.QIM_NO_MEMORY:
-                raise MemoryError
-            if status:
-                raise self._directory.damaged(run.name, f"is damaged at byte {offset}")
-            pinned.append(block[0])
 
     def _error(self, status: int) -> Exception:
         if status == lib.QIM_CORRUPT:
@@ -230,30 +193,3 @@ def _hold(runs: Sequence[Run]) -> Sequence[Run]:
     for run in runs:
         run.readers += 1
     return runs
-
-
-def _spans_of(version: Version, reply: Any) -> list[_Span]:
-    """The blocks that a read lacks, in order, with those that lie close together in one span."""
-    spans: list[_Span] = []
-    last = None
-    wanted = _MISS.iter_unpack(ffi.buffer(reply.misses, _MISS.size * reply.miss_count))
-    for file_number, offset, length in sorted(wanted):
-        run = version.runs[file_number]
-        if (
-            last is None
-            or last.run is not run
-            or offset - last.end > _NEIGHBOUR_GAP_BYTES
-            or offset - last.start > _READ_MAX_BYTES
-        ):
-            spans.append(last := _Span(run, offset, offset))
-        last.blocks.append((offset, length))
-        last.end = max(last.end, offset + length)
-    return spans
-
-
-def _read_spans(spans: list[_Span]) -> list[bytes]:
-    """Ask for all of them before waiting for one, so that the device works on them together."""
-    if len(spans) > 1:
-        for span in spans:
-            span.run.file.read_ahead(span.start, span.end - span.start)
-    return [span.run.file.read_all(span.start, span.end - span.start) for span in spans]
