@@ -82,6 +82,7 @@ bool inbox_add(inbox *box, arrival added, uint64_t tenant, slice users) {
     if (added.is_floor || added.seq < box->newest_seq[added.shard]) box->disordered = true;
     else box->newest_seq[added.shard] = added.seq;
 
+    inbox_expect(box, tenant, users);
     for (size_t i = 0; i < count; i++) {
         if (4 * box->user_count >= 3 * box->slot_count && !grow(box)) return false;
         if (i + PREFETCH_AHEAD < count)

@@ -19,22 +19,21 @@ struct arena_chunk {
     uint64_t data[];
 };
 
-static void *allocate(rowtable *table, size_t size) {
+static void *allocate(rowtable *table, arena_space *space, size_t size) {
     size = (size + 7) & ~(size_t)7;
     table->bytes += size;
-    if (size > table->spare_len) {
+    if (size > space->len) {
         bool alone = size > CHUNK_BYTES / 8; /* so that a chunk's wasted end stays small */
         arena_chunk *chunk = malloc(sizeof *chunk + (alone ? size : CHUNK_BYTES));
         if (!chunk) return NULL;
         chunk->older = table->chunks;
         table->chunks = chunk;
         if (alone) return chunk->data;
-        table->spare = (uint8_t *)chunk->data;
-        table->spare_len = CHUNK_BYTES;
+        *space = (arena_space){(uint8_t *)chunk->data, CHUNK_BYTES};
     }
-    void *taken = table->spare;
-    table->spare += size;
-    table->spare_len -= size;
+    void *taken = space->at;
+    space->at += size;
+    space->len -= size;
     return taken;
 }
 
@@ -72,17 +71,31 @@ static bool grow(rowtable *table) {
     return true;
 }
 
+/* Keys are short, so this is faster than a call of memcmp. */
+static inline bool is_below(const row_node *node, slice key) {
+    slice own = node_key(node);
+    size_t shorter = own.len < key.len ? own.len : key.len, at = 0;
+    for (; at + 8 <= shorter; at += 8)
+        if (load_u64(own.at + at) != load_u64(key.at + at))
+            return load_be64(own.at + at) < load_be64(key.at + at);
+    for (; at < shorter; at++)
+        if (own.at[at] != key.at[at]) return own.at[at] < key.at[at];
+    return own.len < key.len;
+}
+
 /* At each level, the last node below the key, or NULL. */
 static void find_before(const rowtable *table, slice key, row_node **before) {
-    if (!table->last[0] || slice_compare(node_key(table->last[0]), key) < 0) {
+    if (!table->last[0] || is_below(table->last[0], key)) {
         memcpy(before, table->last, sizeof table->last);
         return;
     }
     row_node *at = NULL, *above = NULL;
     for (int level = SKIP_LEVELS - 1; level >= 0; level--) {
         row_node *next = at ? at->next[level] : table->first[level];
-        while (next && next != above && slice_compare(node_key(next), key) < 0) {
+        while (next && next != above && is_below(next, key)) {
             at = next;
+            /* The search goes either along or down from here, so load both ways at once. */
+            if (level) __builtin_prefetch(at->next[level - 1]);
             next = at->next[level];
         }
         above = next;
@@ -97,14 +110,18 @@ static row_node *guess_before(const rowtable *table, slice key) {
     if (!space[key.len - 1]--) return NULL;
     slice earlier = {space, key.len};
     row_node *found = probe(table, earlier, hash_bytes(earlier))->node;
-    bool adjacent = found && (!found->next[0] || slice_compare(node_key(found->next[0]), key) > 0);
+    bool adjacent = found && (!found->next[0] || !is_below(found->next[0], key));
     return adjacent ? found : NULL;
 }
 
 static void link_in(rowtable *table, row_node *node) {
     row_node *before[SKIP_LEVELS];
-    if (node->height > 1 || !(before[0] = guess_before(table, node_key(node))))
+    if (node->height > 2 || !(before[0] = guess_before(table, node_key(node)))) {
         find_before(table, node_key(node), before);
+    } else if (node->height == 2) { /* one node in four reaches that level, so this is short */
+        before[1] = before[0];
+        while (before[1] && before[1]->height < 2) before[1] = before[1]->previous;
+    }
     for (int level = 0; level < node->height; level++) {
         row_node **link = before[level] ? &before[level]->next[level] : &table->first[level];
         node->next[level] = *link;
@@ -118,7 +135,8 @@ static void link_in(rowtable *table, row_node *node) {
 static row_node *new_node(rowtable *table, slice key, uint64_t hash) {
     uint8_t height = table->ordered;
     for (hash >>= 32; height && height < SKIP_LEVELS && !(hash & 3); hash >>= 2) height++;
-    row_node *node = allocate(table, sizeof *node + height * sizeof node + key.len);
+    arena_space *space = height > 1 ? &table->for_tall_nodes : &table->for_the_rest;
+    row_node *node = allocate(table, space, sizeof *node + height * sizeof node + key.len);
     if (!node) return NULL;
     node->newest = NULL;
     node->key_len = (uint8_t)key.len;
@@ -134,7 +152,9 @@ bool rowtable_put(rowtable *table, const row *added, uint64_t group) {
     uint64_t hash = hash_bytes(added->key);
     row_slot *slot = probe(table, added->key, hash);
     if (!slot->node) *slot = (row_slot){hash, new_node(table, added->key, hash)};
-    row_version *version = slot->node ? allocate(table, sizeof *version + added->value.len) : NULL;
+    if (!slot->node) return false;
+    row_version *version =
+        allocate(table, &table->for_the_rest, sizeof *version + added->value.len);
     if (!version) return false;
     version->older = slot->node->newest;
     version->group = group;

@@ -22,6 +22,12 @@ typedef struct {
     row_node *node;
 } row_slot;
 
+/* What is left of a chunk. */
+typedef struct {
+    uint8_t *at;
+    size_t len;
+} arena_space;
+
 typedef struct {
     bool ordered;
     size_t count, bytes;
@@ -29,8 +35,8 @@ typedef struct {
     size_t slot_count;
     row_node *first[SKIP_LEVELS], *last[SKIP_LEVELS];
     arena_chunk *chunks;
-    uint8_t *spare;
-    size_t spare_len;
+    /* A search passes mostly tall nodes, and misses the cache less if those lie together. */
+    arena_space for_tall_nodes, for_the_rest;
 } rowtable;
 
 void rowtable_free(rowtable *table);

@@ -6,9 +6,10 @@ one nor delays closing. A job that fails removes its output and is tried again l
 
 import asyncio
 import logging
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from qim_store import CorruptEntry, StoreClosed
@@ -163,13 +164,14 @@ class Maintenance:
             if lib.qim_memtable_keys(memtable.handle, tree)
         }
 
-        def write_runs() -> None:
-            for merge in merges.values():
-                while not merge.step():
-                    pass
-
         async def job() -> None:
-            await self._flusher.run(write_runs)
+            waiting = deque(merges.values())
+            writing = [self._flusher.run(partial(_write_runs, waiting.popleft))]
+            if self._stopped:  # the store is closing, so the thread for merges is free to help
+                writing.append(self._merger.run(partial(_write_runs, waiting.pop)))
+            # Both must end before a failure is raised, since that removes their files.
+            for error in filter(None, await asyncio.gather(*writing, return_exceptions=True)):
+                raise error
             change: Change = {tree: ((), merge.run) for tree, merge in merges.items()}
             trimmed = sum(merge.trimmed_entries for merge in merges.values())
             await self._catalog.install(
@@ -282,3 +284,14 @@ class Maintenance:
         task = asyncio.create_task(job)
         task.add_done_callback(finished)
         return task
+
+
+def _write_runs(take: Callable[[], Merge]) -> None:
+    """Finish merges until `take` finds its queue empty."""
+    while True:
+        try:
+            merge = take()
+        except IndexError:
+            return
+        while not merge.step():
+            pass
