@@ -27,11 +27,12 @@ _EXAMPLES: dict[type, str] = {
 }
 _ESCAPES = [chr(n) if re.match("[a-z0-9]", chr(n)) else f"-{n:02x}" for n in range(256)]
 _has_needless_escape = re.compile("-(?:3[0-9]|6[1-9a-f]|7[0-9a])").search
+_PLAIN = f"[a-z0-9]{{0,{NAME_MAX_BYTES}}}"
 _FORMS: dict[type, Callable[[str], re.Match[str] | None]] = {
     id_type: re.compile(f"d{letter}_({part})_({part})|g{letter}_({part})").fullmatch
     for id_type, letter, part in (
         (int, "", "[0-9]{1,19}"),
-        (str, "s", f"(?:[a-z0-9]|-[0-9a-f]{{2}}){{1,{NAME_MAX_BYTES}}}"),
+        (str, "s", f"(?=[^_]){_PLAIN}(?:-[0-9a-f]{{2}}{_PLAIN}){{0,{NAME_MAX_BYTES}}}"),
         (UUID, "u", "[0-9a-f]{32}"),
     )
 }
@@ -70,14 +71,15 @@ def encode(id_type: type, *names: bytes) -> str:
     return "_".join((("g" if len(names) == 1 else "d") + _LETTERS[id_type], *parts))
 
 
-@lru_cache(maxsize=_CACHED)
 def decode(id_type: type, conversation: str) -> tuple[bytes, ...]:
     """The names that `encode` was given, ascending."""
     if match := _FORMS[id_type](conversation):
-        parts = filter(None, match.groups())
-        names = tuple(map(_unescaped if id_type is str else bytes.fromhex, parts))
+        low, high, group = match.groups()
+        to_name = _unescaped if id_type is str else bytes.fromhex
+        names = (to_name(group),) if group else (to_name(low), to_name(high))
         is_valid = id_type is UUID or "-" not in conversation or _is_text(conversation, names)
-        if is_valid and names[0] <= names[-1]:
+        fits = len(names[0]) <= NAME_MAX_BYTES and len(names[-1]) <= NAME_MAX_BYTES
+        if is_valid and fits and names[0] <= names[-1]:
             return names
     raise wrong_conversation(id_type, conversation)
 

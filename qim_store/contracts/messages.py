@@ -1,7 +1,7 @@
 """The MessageStore contract: conversations, their messages, members and idempotency keys."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
@@ -128,6 +128,17 @@ class MessageStore(Store, ABC):
         After False, `notes` shows the value that stood in the way, or a later one. After
         `OutcomeUnknown` or cancellation, any of them may be set.
         """
+
+    async def add_notes(self, values: Mapping[bytes, bytes]) -> Sequence[bytes | None]:
+        """Set each note if it is absent, and return what each one then holds.
+
+        Like a commit, this is durable after the next barrier. Override it if the notes can then
+        share one sync with the commit that follows. It may fail as `swap_notes` does.
+        """
+        stored = await self.swap_notes([(key, None, value) for key, value in values.items()])
+        lost = [key for key, has_won in zip(values, stored, strict=True) if not has_won]
+        holders = dict(zip(lost, await self.notes(lost), strict=True)) if lost else {}
+        return [holders.get(key, value) for key, value in values.items()]
 
     @abstractmethod
     async def list_notes(

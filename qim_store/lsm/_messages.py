@@ -1,7 +1,7 @@
 """MessageStore on the engine. A commit is one write, so RESERVED is folded into RECORDED."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress, islice
 from typing import NamedTuple
 
@@ -281,6 +281,16 @@ class LsmMessageStore(PageReads):
         # Even for a refusal, as the value in its way may not be synced.
         await self._engine.barrier()
         return valid
+
+    async def add_notes(self, values: Mapping[bytes, bytes]) -> Sequence[bytes | None]:
+        await self._engine.admit()
+        async with self._notes_lock:
+            keys = [_keys.NOTE + key for key in values]
+            stored = await self._reader.get(Tree.STATE, keys, latest=True)
+            found = list(zip(keys, values.values(), stored, strict=True))
+            if rows := [(key, value, 0) for key, value, old in found if old is None]:
+                self._engine.write(_keys.put(Tree.STATE, rows), lazy=True)
+        return [value if old is None else old for _, value, old in found]
 
     async def list_claims(
         self, page_token: bytes | None, limit: int

@@ -163,10 +163,13 @@ class Writer:
             await asyncio.sleep(_SLOWDOWN_S)
         self.check_writable()
 
-    def write(self, ops: bytes, *on_durable: Callable[[], None], last: bool = False) -> None:
+    def write(
+        self, ops: bytes, *on_durable: Callable[[], None], last: bool = False, lazy: bool = False
+    ) -> None:
         """Atomic, and durable after the next barrier. `on_durable` are called before that returns.
 
         `last` says that the caller's next step is that barrier, so the sync may start at once.
+        `lazy` says that another write or a barrier will follow, and leaves it to that to start one.
         """
         self.check_writable()
         group, memtable = self._open, self.memtable
@@ -181,7 +184,7 @@ class Writer:
                 if early:
                     self._commit()
                     memtable.apply(group.number, ops)  # while the disk works
-                elif idle:
+                elif idle and not lazy:
                     self._commit_soon()
         except BaseException as error:  # no memory, or an interrupt: log and memtable may differ
             self._diverged = True
@@ -207,6 +210,7 @@ class Writer:
             raise self._refusal() from self.no_room
         group = self._open if self._open.ops or self._freeze_wanted else self._syncing
         if group is not None:
+            self._commit_soon()  # in case the group has only lazy writes
             group.waiters.append(waiter := self._loop.create_future())
             await waiter
 

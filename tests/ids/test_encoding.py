@@ -42,6 +42,13 @@ def test_no_other_spelling_is_taken(text):
         id_encoding.decode(str, text)
 
 
+@pytest.mark.parametrize("form", ["gs_{}", "ds_{}_z", "ds_-00_{}"])
+def test_the_limit_on_a_name_counts_its_escaped_bytes(form):
+    assert b"a_" * 100 in id_encoding.decode(str, form.format("a-5f" * 100))
+    with pytest.raises(InvalidArgument, match="not a conversation id"):
+        id_encoding.decode(str, form.format("a-5f" * 100 + "a"))
+
+
 def test_bad_and_mixed_ids_are_refused():
     assert group("é" * 100)
     for bad in ("", "é" * 100 + "a", "\ud800", b"a", None, True):

@@ -76,7 +76,7 @@ class TestNamed(Suite):
         monkeypatch.setattr(names, "_CACHED", 100)
         im = await harness.open(ids=str, workers=False)
         store = harness.stores(im).messages
-        calls = [harness.hold(store, method) for method in ("notes", "swap_notes")]
+        calls = [harness.hold(store, method) for method in ("notes", "add_notes")]
         for counted in calls:
             counted._released.set()
         users = [f"user {number}" for number in range(10_000)]
@@ -121,7 +121,7 @@ class TestNamed(Suite):
 
     async def test_a_failed_registration_sends_nothing(self, harness):
         im = await harness.open(ids=str)
-        harness.fail(harness.stores(im).messages, "swap_notes", after=True, times=2)
+        harness.fail(harness.stores(im).messages, "add_notes", after=True, times=2)
         with pytest.raises(Unavailable):
             await im.send("ann", CHAT, "m")
         (answer,) = await im.send_many([Outgoing("cy", direct("cy", "bob"), "m")])

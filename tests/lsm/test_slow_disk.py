@@ -112,6 +112,21 @@ async def test_a_lone_send_reaches_its_mailboxes_with_one_sync(tmp_path, monkeyp
 
 
 @in_a_loop
+async def test_new_ids_share_the_sync_of_their_send(tmp_path, monkeypatch):
+    monkeypatch.setattr("qim_store._write.pipeline.HOUSEKEEPING_EVERY_S", 3600)
+    async with qim_store.open(url_of(tmp_path), ids=str) as im:
+        await im.send("ann", direct("ann", "bob"), "hi")
+        await im.settle()
+        syncs, real = [], OsFile.sync
+        monkeypatch.setattr(OsFile, "sync", lambda file: syncs.append(real(file)))
+        await im.send("cy", direct("cy", "di"), "hi")
+        assert len(syncs) == 1
+    async with qim_store.open(url_of(tmp_path)) as im:
+        (event,) = (await im.sync("di")).events
+        assert (event.message.sender, event.conversation_id) == ("cy", direct("cy", "di"))
+
+
+@in_a_loop
 async def test_a_batch_with_repeats_takes_one_sync(tmp_path, monkeypatch):
     def batch(numbers, first_offset):
         return [

@@ -62,10 +62,12 @@ class NameGuard:
     async def before_sends(
         self, commands: Sequence[Command], answers: Sequence[Sent | None]
     ) -> None:
-        await self._confirm(key for own in compress(commands, answers) for key in _keys_of(own))
+        """These go into an inline write, so their names can share its sync."""
+        stored = (key for own in compress(commands, answers) for key in _keys_of(own))
+        await self._confirm(self._batch if all(answers) else stored, sync=False)
 
-    async def _confirm(self, stored: Iterable[bytes]) -> None:
-        await self._names.confirm(self._batch, set(stored) if self._batch else ())
+    async def _confirm(self, stored: Iterable[bytes], *, sync: bool = True) -> None:
+        await self._names.confirm(self._batch, set(stored) if self._batch else (), sync=sync)
         # `confirm` has fixed the store's type of id. If that is int, nothing is left to check.
         self.is_needed = self._names.id_type is not int
 

@@ -20,7 +20,7 @@ from qim_store._read.naming import Naming
 NamesByKind = Mapping[IdKind, Mapping[int, bytes]]
 
 KINDS: tuple[IdKind, ...] = ("user", "group")
-_KEPT_MAX = 32_768  # ids, over all tenants
+_KEPT_MAX = 65_536  # ids, over all tenants
 _TENANT_WEIGHT = 16  # a tenant's empty tables take as much memory as this many ids
 _NO_NAMES: NamesByKind = {kind: {} for kind in KINDS}
 
@@ -56,17 +56,17 @@ class _Table:
 
 
 class TenantIds(Naming):
-    """One tenant's registered ids, as far as reads have needed them."""
+    """One tenant's registered ids, as far as calls have needed them."""
 
     def __init__(self, names: Names, tenant: int, count_kept: Callable[[int], None]) -> None:
         self._names = names
-        self._tenant = tenant
+        self.tenant = tenant
         self._count_kept = count_kept
         self.scopes = {kind: notes.name_scope(tenant, kind) for kind in KINDS}
         self._table = _Table()
         self._by_key: dict[bytes, str] = {}
-        self._user_numbers: dict[Id, int] = {}  # this and the next are for arguments
-        self._numbered: dict[str, str] = {}
+        self.user_numbers: dict[Id, int] = {}  # this and the next are for arguments
+        self.keys: dict[str, bytes] = {}  # by conversation
         self.conversation_id = self._by_key.get
         self.user_id = self._table.ids["user"].get
 
@@ -78,15 +78,25 @@ class TenantIds(Naming):
         if len(arguments) < id_count or type(arguments[0]) is not self._names.id_type:
             return None
         user: Any = arguments[0]
-        number = self._user_numbers.get(user)
+        number = self.user_numbers.get(user)
         if number is None and (number := self._user_number(user)) is None:
             return None
         if id_count == 1:
             return number, *arguments[1:]
         if type(conversation := arguments[1]) is not str:
             return None
-        numbered = self._numbered.get(conversation) or self._with_numbers(conversation)
-        return None if numbered is None else (number, numbered, *arguments[2:])
+        key = self.keys.get(conversation) or self._key(conversation)
+        return None if key is None else (number, ids.conversation_id(key), *arguments[2:])
+
+    def keep_user(self, user: Id, number: int) -> None:
+        if user not in self.user_numbers:
+            self.user_numbers[user] = number
+            self._count_kept(1)
+
+    def keep_key(self, conversation: str, key: bytes) -> None:
+        if conversation not in self.keys:
+            self.keys[conversation] = key
+            self._count_kept(1)
 
     async def outward(
         self,
@@ -113,24 +123,20 @@ class TenantIds(Naming):
         except QimError:
             return None
         if (number := self._names.cached_number(self.scopes["user"], name)) is not None:
-            self._user_numbers[user] = number
-            self._count_kept(1)
+            self.keep_user(user, number)
         return number
 
-    def _with_numbers(self, conversation: str) -> str | None:
+    def _key(self, conversation: str) -> bytes | None:
         try:
             names = id_encoding.decode(self._names.id_type, conversation)
         except QimError:
             return None
-        is_group = len(names) == 1
-        scope = self.scopes["group" if is_group else "user"]
+        scope = self.scopes["group" if len(names) == 1 else "user"]
         numbers: list[Any] = [self._names.cached_number(scope, name) for name in names]
         if None in numbers:
             return None
-        numbered = ids.group(*numbers) if is_group else ids.direct(*numbers)
-        self._numbered[conversation] = numbered
-        self._count_kept(1)
-        return numbered
+        self.keep_key(conversation, key := ids.key_of(self.tenant, numbers))
+        return key
 
     async def _table_for(self, value: Any, role: IdRole | None, given: NamesByKind) -> _Table:
         wanted: dict[IdKind, set[int]] = {kind: set() for kind in KINDS}
@@ -160,7 +166,7 @@ class TenantIds(Naming):
             self._table.ids[kind].update(table.ids[kind])
         self._table.conversations.update(table.conversations)
         for numbered, conversation in table.conversations.items():
-            self._by_key[ids.parse_conversation(self._tenant, numbered)] = conversation
+            self._by_key[ids.parse_conversation(self.tenant, numbered)] = conversation
         self._count_kept(self._size() - before)
 
     def _size(self) -> int:

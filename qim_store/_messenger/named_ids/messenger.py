@@ -146,12 +146,15 @@ class NamedMessenger(Messenger):
         core.check_usable()
         pipeline = core.pipeline  # only now, since a forked child makes its own in that check
         key = core.new_key() if client_message_id is None else client_message_id
+        known, in_line = core.known_ids.of(self._tenant), pipeline.call_order.last
         has_no_mentions = mentions.__class__ is tuple and not mentions
-        address = has_no_mentions and core.addresses.of(self._tenant, sender, conversation)
-        if address and (self._tenant, conversation) not in pipeline.call_order.last:
-            details = type, (), reply_to, metadata, counts_as_unread, retention
-            send = prepare_send(address[0], address[1], body, key, *details)
-            send.names = address[2]
+        address = has_no_mentions and core.addresses.of(known, sender, conversation)
+        if address and not (in_line and (self._tenant, conversation) in in_line):
+            stored, number, names = address
+            send = prepare_send(
+                stored, number, body, key, type, (), reply_to, metadata, counts_as_unread, retention
+            )
+            send.names = names
             try:
                 outcome = await pipeline.commit(send, send.size)
             except NumberTaken:
@@ -159,6 +162,8 @@ class NamedMessenger(Messenger):
             except QimError as error:
                 await self._raise_reworded(error, Outgoing(sender, conversation, body))
             else:
+                if names:
+                    core.addresses.note_stored(known, sender, conversation, stored, number)
                 return acknowledgement(conversation, key, outcome, core.durability)
         ack: SendAck = await _translated_send(
             self,

@@ -57,6 +57,8 @@ class Names:
         self.id_type, self._hash_key = _decode_type(self._note)
         self._numbers: dict[bytes, int] = {}  # by scope and name
         self._names: dict[bytes, bytes] = {}  # by the note's key
+        # Another object each time that the cache is emptied, which a rollback may have caused.
+        self.cache_token = object()
 
     @classmethod
     async def open(cls, store: MessageStore, id_type: type | None = None) -> Self:
@@ -146,38 +148,37 @@ class Names:
                 else:
                     found[number] = name
             keys = [note_key(scope, number) for number in missing]
-            for number, name in zip(missing, await self._read(keys), strict=True):
+            for number, key, name in zip(missing, keys, await self._read(keys), strict=True):
                 if name is None:
                     raise CorruptEntry(
                         "the id of a user or group is missing from the message store; "
                         "restore it from a backup"
                     )
                 found[number] = name
-                self._remember(scope, name, number)
+                self._remember(key, name)
         return found
 
     def cached_number(self, scope: bytes, name: bytes) -> int | None:
         """The name's number, if the cache shows it as registered."""
         return self._numbers.get(scope + name)
 
-    @property
-    def cache_token(self) -> object:
-        """Another object each time that the cache is emptied, which a rollback may have caused."""
-        return self._names
-
     def guess(self, scope: bytes, name: bytes) -> tuple[int, bool]:
         """The name's number and True if the cache has it, or else its first hash and False."""
-        number = self.cached_number(scope, name)
+        number = self._numbers.get(scope + name)
         return (self._hash(scope, name, 0), False) if number is None else (number, True)
 
     def are_registered(self, scope: bytes, numbers: Mapping[bytes, int]) -> bool:
         """Whether the cache shows all of these as registered. It may have forgotten some."""
         return all(self._numbers.get(scope + name) == number for name, number in numbers.items())
 
-    async def confirm(self, expected: Mapping[bytes, bytes], stored: Container[bytes]) -> None:
+    async def confirm(
+        self, expected: Mapping[bytes, bytes], stored: Container[bytes], *, sync: bool = True
+    ) -> None:
         """Before a write, check that no other name has these notes, and register the `stored` ones.
 
         It trusts the cache only for an exclusive backend, since a server may have rolled back.
+        Where one backend holds everything, a crash can't keep a later write and lose these notes.
+        They need no `sync` of their own there.
         """
         await self.fix_type()
         if self.id_type is int:
@@ -191,9 +192,10 @@ class Names:
             holders = dict(zip(wanted, await self._read(list(wanted)), strict=True))
             free = [key for key, holder in holders.items() if holder is None]
             if any(key in self._names for key in free):  # a server has lost its last writes
-                self._numbers, self._names = {}, {}
+                self._forget()
             holders |= await self._put(
-                {key: wanted[key] for key in free if key in stored or key == notes.ID_TYPE}
+                {key: wanted[key] for key in free if key in stored or key == notes.ID_TYPE},
+                sync=sync,
             )
             if holders.pop(notes.ID_TYPE, self._note) != self._note:
                 raise ReadinessFailed(
@@ -201,11 +203,9 @@ class Names:
                 )
             for key, holder in holders.items():
                 if holder == wanted[key]:
-                    self._remember(
-                        key[:-_NUMBER_BYTES], holder, int.from_bytes(key[-_NUMBER_BYTES:])
-                    )
+                    self._remember(key, holder)
                 elif holder is not None:
-                    self._numbers, self._names = {}, {}
+                    self._forget()
                     raise NumberTaken
 
     async def _probe(
@@ -225,7 +225,7 @@ class Names:
         for name, number, key in zip(names, numbers, keys, strict=True):
             if holders[key] == name:
                 found[name] = number
-                self._remember(scope, name, number)
+                self._remember(key, name)
             elif holders[key] is None and number not in taken:
                 found[name] = number
                 taken.add(number)
@@ -234,25 +234,32 @@ class Names:
     async def _read(self, keys: list[bytes]) -> list[bytes | None]:
         return list(await self._store.notes(keys)) if keys else []
 
-    async def _put(self, values: dict[bytes, bytes]) -> dict[bytes, bytes | None]:
+    async def _put(
+        self, values: dict[bytes, bytes], *, sync: bool = True
+    ) -> dict[bytes, bytes | None]:
         """Store each note if it is absent. Returns what the notes hold afterwards."""
         if not values:
             return {}
         try:
-            stored = await self._store.swap_notes([(k, None, value) for k, value in values.items()])
+            holders = await self._store.add_notes(values)
+            if sync:
+                await self._store.barrier()
         except OutcomeUnknown as error:  # the caller's own write has not begun
             raise Unavailable(f"an id could not be registered; try again: {error}") from error
-        lost = [key for key, won in zip(values, stored, strict=True) if not won]
-        return {**values, **dict(zip(lost, await self._read(lost), strict=True))}
+        return dict(zip(values, holders, strict=True))
 
     def _hash(self, scope: bytes, name: bytes, attempt: int) -> int:
         digest = blake3(scope + attempt.to_bytes(4) + name, key=self._hash_key).digest(8)
         return int.from_bytes(digest) >> 1
 
-    def _remember(self, scope: bytes, name: bytes, number: int) -> None:
+    def _remember(self, key: bytes, name: bytes) -> None:
         if len(self._names) >= _CACHED:
-            self._numbers, self._names = {}, {}
-        self._numbers[scope + name], self._names[note_key(scope, number)] = number, name
+            self._forget()
+        self._names[key] = name
+        self._numbers[key[:-_NUMBER_BYTES] + name] = int.from_bytes(key[-_NUMBER_BYTES:])
+
+    def _forget(self) -> None:
+        self._numbers, self._names, self.cache_token = {}, {}, object()
 
 
 async def stored_id_type(store: MessageStore) -> type | None:

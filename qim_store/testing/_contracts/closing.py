@@ -53,6 +53,7 @@ class ClosingSuite(ContractSuite):
             (messages.list_conversations, None, 1),
             (messages.notes, [key]),
             (messages.swap_notes, [(key, None, b"")]),
+            (messages.add_notes, {key: b""}),
             (messages.list_notes, None, 1),
             (registry.leases, ["job"]),
             (messages.load, [key], []),

@@ -20,6 +20,14 @@ class NoteSuite(ContractSuite):
         assert list(await store.notes([one, other])) == [b"last", large]
         assert await all_pages(store.list_notes, 1) == {one, other}
 
+    async def test_adding_notes_keeps_those_that_exist(self, storage: Storage) -> None:
+        store = storage.stores.messages
+        assert list(await store.add_notes({b"a": b"", b"b": b"1"})) == [b"", b"1"]
+        holders = await store.add_notes({b"a": b"2", b"c": b"3", b"b": b"4"})
+        assert list(holders) == [b"", b"3", b"1"]
+        await store.barrier()
+        assert list(await store.notes([b"a", b"b", b"c"])) == [b"", b"1", b"3"]
+
     async def test_racing_swaps_of_a_note_have_one_winner(self, storage: Storage) -> None:
         store = storage.stores.messages
 

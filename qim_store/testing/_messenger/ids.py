@@ -130,7 +130,7 @@ class IdSuite(Suite):
             return await im.send(sender, direct(sender, "hub"), sender)
 
         await other._core.names.numbers(0, "user", ["hub"], register=True)
-        slow = harness.hold(stores.messages, "swap_notes", times=1)  # as "x" takes a free number
+        slow = harness.hold(stores.messages, "add_notes", times=1)  # as "x" takes a free number
         late = harness.spawn(greet(other, "x"))
         await slow.reached()
         await asyncio.gather(greet(one, "y"), greet(one, "z"))
