@@ -259,8 +259,8 @@ def _unpack_inbox(packed: pb.Inbox) -> InboxState:
 
 
 def pack_time(moment: datetime) -> int:
-    since = moment - _EPOCH  # twice as fast as `timestamp`
-    return since.days * 86_400_000 + since.seconds * 1000 + since.microseconds // 1000
+    since = moment - _EPOCH  # faster than `timestamp`, which asks for the time zone's offset
+    return since.days * 86_400_000 + since.seconds * 1000 + (since.microseconds + 500) // 1000
 
 
 def unpack_time(unix_ms: int) -> datetime:
