@@ -170,8 +170,10 @@ class Ledger:
     def arrived(self, user: int, body: str, now: float) -> None:
         plan = self._plan
         number = plan.number_of(body) if body.startswith(plan.tag) else None
-        if number is not None and (position := plan.position(number, user)) is not None:
-            self._time(user, number, number * self._member_count + position, now)
+        if number is None or user == plan.senders[number]:
+            return
+        if (position := plan.position(number, user)) is not None:
+            self._time(number, number * self._member_count + position, now)
 
     def pulled(
         self, user: int, conversation: str, seq: int, sender: str, body: str, now: float
@@ -194,7 +196,8 @@ class Ledger:
             copy = number * self._member_count + position
             self._pulled[copy] = 1
             self._mailboxes[user].extend((number, seq))
-            self._time(user, number, copy, now)
+            if user != plan.senders[number]:
+                self._time(number, copy, now)
 
     def forget(self, user: int) -> None:
         """The user's mailbox is about to be read again from its start."""
@@ -226,8 +229,8 @@ class Ledger:
         lost = len({number for number, _ in self._missing()})
         return Faults(lost, len(duplicated), len(reordered), corrupted, self._unexpected.total())
 
-    def _time(self, user: int, number: int, copy: int, now: float) -> None:
-        if not self._arrived[copy] and user != self._plan.senders[number]:
+    def _time(self, number: int, copy: int, now: float) -> None:
+        if not self._arrived[copy]:
             self._arrived[copy] = 1
             self.deliveries.add(now - self.started - self._due_s[number])
 
