@@ -104,7 +104,7 @@ def test_mixed_pages_are_those_of_the_rule_alone(tmp_path, monkeypatch, url, ids
         async with qim_store.open(url.format(tmp_path), ids=ids, clock=lambda: now[0]) as im:
             room, texts = await mixed_chat(im, ann, bob, now)
             for room_bytes in 1_000, 6_000, 1 << 20:
-                im._core.reader.page_max_body_bytes = room_bytes
+                im._core.reader.page_max_default = room_bytes
                 for limit in 1, 2, 3, 7, 14, 50:
                     synced, *histories = pages = await every_page(im, bob, room, limit)
                     shown = [[e.message for e in p.events if e.kind == "message"] for p in synced]

@@ -191,7 +191,7 @@ def test_the_modules_for_hosting_export_exactly_these_names(module):
 
 def test_a_host_shows_exactly_these_names():
     with qim_store.open_blocking("memory://") as im:
-        assert public(Host(im._messenger)) == set(HOST.split())
+        assert public(Host(im._messenger, im._messenger._core)) == set(HOST.split())
 
 
 def test_a_materializer_shows_only_its_methods():

@@ -152,7 +152,7 @@ class CorruptEntry(QimError):
 
 
 class StoreLocked(QimError):
-    """Another handle or process has the store open."""
+    """Another handle has the store open, and one of the two needs it alone."""
 
     code = "STORE_LOCKED"
 
@@ -167,3 +167,7 @@ class ConfigError(QimError):
     """A URL or an option is wrong, or doesn't match the stored data."""
 
     code = "CONFIG_ERROR"
+
+
+class PageTooLarge(Exception):
+    """Ends a server's read that is over the limit of `pages_up_to`. No application meets it."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 from enum import StrEnum
 from functools import cache
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 from uuid import UUID
 
 from msgspec import Struct
@@ -23,6 +23,10 @@ from qim_store._base.id_types import (
 )
 
 ClientMessageId = str | bytes | UUID
+if TYPE_CHECKING:
+    _StoredKey = ClientMessageId
+else:  # results pass between processes, and msgspec can't decode into that union
+    _StoredKey = Any
 
 _JS_SAFE_LIMIT = 1 << 53
 
@@ -114,7 +118,7 @@ class SendAck(Result, frozen=True):
     message_id: MessageId
     conversation_id: ConversationId
     conversation_seq: int
-    client_message_id: ClientMessageId
+    client_message_id: _StoredKey
     duplicate: bool
     durability: Durability
 
@@ -135,7 +139,7 @@ class Message(Result, frozen=True):
     created_at: datetime
     edited_at: datetime | None
     expires_at: datetime | None
-    client_message_id: ClientMessageId | None
+    client_message_id: _StoredKey | None
     counts_as_unread: bool
 
 

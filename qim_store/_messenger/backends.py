@@ -45,6 +45,7 @@ _FOREIGN_ARCHIVE = (
 )
 
 S = TypeVar("S", bound=Store)
+Admit = Callable[[Backend], Awaitable[None]]
 
 
 async def open_backend(url: StoreUrl, options: BackendOptions) -> Backend:
@@ -90,7 +91,7 @@ def check_schemes(settings: Settings) -> None:
 async def open_stores(
     settings: Settings,
     cleanup: AsyncExitStack,
-    admit: Callable[[Backend], Awaitable[None]] = seal.check_writable,
+    admit: Admit = seal.check_writable,
 ) -> Stores:
     """Open a store's parts, and check that they belong together.
 
@@ -99,6 +100,7 @@ async def open_stores(
     """
     check_schemes(settings)
     opened: list[tuple[StoreUrl, Backend]] = []
+    for_parts = replace(settings.backend, is_shared=False)
 
     async def backend_at(url: StoreUrl, options: BackendOptions) -> Backend:
         for known, backend in opened:
@@ -121,7 +123,7 @@ async def open_stores(
                 "open it with the same URLs as before"
             )
         try:
-            options = replace(settings.backend, shards=main.shards, create=pinned is None)
+            options = replace(for_parts, shards=main.shards, create=pinned is None)
             backend = await backend_at(given or settings.url, options)
         except NotFound as error:
             raise _wrong_part(option, str(error), had_none=pinned == main.identity) from None
@@ -138,7 +140,7 @@ async def open_stores(
     others = [url for url in parts if url is not None and url != settings.url]
     for url in others:  # the mailboxes must get `settings.backend` itself, not a copy
         with suppress(NotFound):
-            await backend_at(url, replace(settings.backend, create=False))
+            await backend_at(url, replace(for_parts, create=False))
     settings.backend.has_all_parts = not others
     main = await backend_at(settings.url, settings.backend)
     registry = store_of(main, ShardRegistry)

@@ -3,23 +3,29 @@
 import asyncio
 import os
 import weakref
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from itertools import count
+from typing import TYPE_CHECKING, Any
 
 from qim_store._base.errors import ConfigError, QimError, StoreClosed
 from qim_store._base.results import weakest
 from qim_store._formats.cursors import SECRET_BYTES, SECRET_FACT, Signer
+from qim_store._formats.id_encoding import ID_TYPES
 from qim_store._messenger.named_ids.addresses import Addresses
 from qim_store._messenger.named_ids.guard import NameGuard
 from qim_store._messenger.named_ids.known import KnownIds
-from qim_store._messenger.named_ids.names import Names
+from qim_store._messenger.named_ids.names import Names, fix_id_type, stored_id_type
 from qim_store._messenger.options import OptionKeeper, Settings
 from qim_store._read.reader import Reader
-from qim_store._rules.retention import KEEP_ALL
+from qim_store._rules.retention import KEEP_ALL, Values
 from qim_store._runtime.threads import leave_to_parent
 from qim_store._storage import seal
 from qim_store._storage.stores import Stores
 from qim_store._write.pipeline import Pipeline
+
+if TYPE_CHECKING:
+    from qim_store._messenger.sharing.owner import Owner
 
 WATCH_EVERY_S = 1.0
 
@@ -47,6 +53,8 @@ class Core:
         self._backends = stores.backends()
         self.durability = weakest(backend.durability for backend in self._backends)
         self.survives_fork = not any(backend.exclusive for backend in self._backends)
+        self.owner: Owner | None = None  # on `lsm://`, it serves the other handles
+        self.views = weakref.WeakSet[Any]()  # the Messengers that users have, for a forked child
         self._cleanup = cleanup
         self._refusal: str | None = None
         self._closing: asyncio.Task[None] | None = None
@@ -118,6 +126,21 @@ class Core:
         else:
             self._refusal = None
 
+    async def take_up(self, retention: Values, id_type: str | None, *, reset_clock: bool) -> None:
+        """Do what the open of another handle would have done with these options."""
+        if id_type is not None:
+            (wanted,) = (own for own in ID_TYPES if own.__name__ == id_type)
+            if wanted is not self.names.id_type and not await stored_id_type(self.stores.messages):
+                raise ConfigError(
+                    f"process {self._pid} has this empty store open without ids={id_type}; "
+                    "give that to every handle, or close the others first"
+                )
+            await fix_id_type(self.stores.messages, wanted)
+        if retention:
+            await self._options.change(retention)
+        if reset_clock:
+            await self.pipeline.ids.forget_wall_time()
+
     async def prepare_to_write_notes(self) -> None:
         """Make the checks that a commit would make, for a call that writes without one."""
         self.check_usable()
@@ -130,10 +153,7 @@ class Core:
 
     async def backup(self, path: str) -> None:
         if len(self._backends) > 1:
-            raise ConfigError(
-                "a store opened with log=, messages= or archive= can't be copied as of one moment; "
-                "close it, and back up each part"
-            )
+            raise cannot_back_up_parts()
         await self.stores.mailboxes.backend.backup(path)
 
     def check_usable(self) -> None:
@@ -146,12 +166,19 @@ class Core:
             backend.check_open()
         if asyncio.get_running_loop() is not self._loop:
             if os.getpid() == self._pid:
-                raise _wrong_loop()
+                raise wrong_loop()
             if not self.survives_fork:
                 raise StoreClosed("this store can't be used in this process; open it again")
             self._start_in_this_process()
             if self._settings.workers:
                 self.pipeline.start_workers_soon()
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closing is not None
+
+    def before_closing_stores(self, callback: Callable[[], Awaitable[None]]) -> None:
+        self._cleanup.push_async_callback(callback)
 
     async def close(self) -> None:
         if os.getpid() != self._pid:
@@ -159,7 +186,7 @@ class Core:
             return
         if self._closing is None:
             if not self._loop.is_closed() and asyncio.get_running_loop() is not self._loop:
-                raise _wrong_loop()
+                raise wrong_loop()
             self._closing = asyncio.create_task(self._close())
         await asyncio.shield(self._closing)  # a cancelled caller must not leave the lock held
 
@@ -175,7 +202,14 @@ class Core:
                 raise
 
 
-def _wrong_loop() -> ConfigError:
+def cannot_back_up_parts() -> ConfigError:
+    return ConfigError(
+        "a store opened with log=, messages= or archive= can't be copied as of one moment; "
+        "close it, and back up each part"
+    )
+
+
+def wrong_loop() -> ConfigError:
     return ConfigError(
         "this handle belongs to the event loop that opened it; use open_blocking() "
         "to share one across threads or loops"

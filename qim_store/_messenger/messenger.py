@@ -414,7 +414,9 @@ class Messenger:
 
     def tenant(self, tenant_id: int) -> Self:
         """The same store, scoped to another tenant. Closing either closes both."""
-        return type(self)(self._core, checks.identifier("tenant", tenant_id))
+        view = type(self)(self._core, checks.identifier("tenant", tenant_id))
+        self._core.views.add(view)
+        return view
 
     async def settle(self, *, timeout: float | None = None) -> None:
         """Wait until every read reflects all that this handle has had acknowledged."""
@@ -453,6 +455,9 @@ class Messenger:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    def _survives_fork(self) -> bool:
+        return self._core.survives_fork
 
     def _naming(self) -> Naming:
         return NUMBERS

@@ -4,18 +4,27 @@ from collections.abc import Coroutine, Generator
 from contextlib import AsyncExitStack
 from typing import Any, Protocol, TypeVar, Unpack, cast
 
-from qim_store._messenger.backends import open_backend, open_stores, store_of
+from qim_store._base.constants import PAGE_MAX_BODY_BYTES
+from qim_store._messenger.backends import (
+    Admit,
+    keeping_everything,
+    open_backend,
+    open_stores,
+    store_of,
+)
 from qim_store._messenger.core import Core
 from qim_store._messenger.messenger import Messenger
 from qim_store._messenger.named_ids.messenger import messenger_on
 from qim_store._messenger.options import (
     OptionKeeper,
     Options,
+    Settings,
     StoreOptions,
     settings,
 )
+from qim_store._messenger.sharing import opening as sharing
 from qim_store._storage import seal
-from qim_store._storage.stores import registry_of
+from qim_store._storage.stores import Stores, registry_of
 from qim_store._storage.timekeeping import Timekeeping, resume_time
 from qim_store.contracts import MailboxStore, MessageStore, Store
 
@@ -58,7 +67,7 @@ class Opening(Coroutine[Any, Any, T]):
 
 def open(url: str, **options: Unpack[Options]) -> Opening[Messenger]:
     """Open a chat store, or create one: `lsm://`, `redis://`, `scylla://` or `memory://`."""
-    return Opening(_open(url, options))
+    return Opening(open_messenger(url, options))
 
 
 def open_mailbox_store(url: str, **options: Unpack[StoreOptions]) -> Opening[MailboxStore]:
@@ -71,11 +80,30 @@ def open_message_store(url: str, **options: Unpack[StoreOptions]) -> Opening[Mes
     return Opening(_open_store(MessageStore, url, options))
 
 
-async def _open(url: str, options: Options) -> Messenger:
+async def open_messenger(
+    url: str, options: Options, page_max_body_bytes: int = PAGE_MAX_BODY_BYTES
+) -> Messenger:
     checked = settings(url, options)
+    if checked.url.scheme == "lsm":
+        return await sharing.open_messenger(checked, page_max_body_bytes)
     async with AsyncExitStack() as cleanup:
-        stores = await open_stores(checked, cleanup)
-        return messenger_on(await Core.start(stores, checked, cleanup))
+        core = await Core.start(await open_stores(checked, cleanup), checked, cleanup)
+    core.reader.page_max_default = page_max_body_bytes
+    return messenger_on(core)
+
+
+async def open_for_tool(
+    settings: Settings, cleanup: AsyncExitStack, admit: Admit = seal.check_writable
+) -> Stores:
+    """The stores, for a tool that may run while applications have them open."""
+    opening = sharing.open_for_tool if settings.url.scheme == "lsm" else open_stores
+    return await opening(settings, cleanup, admit)
+
+
+async def open_for_reading(settings: Settings, cleanup: AsyncExitStack) -> Stores:
+    """Like `open_to_inspect`, beside any applications."""
+    untrimmed = keeping_everything(settings, create=False)
+    return await open_for_tool(untrimmed, cleanup, seal.check_readable)
 
 
 async def _open_store(contract: type[S], url: str, options: StoreOptions) -> S:

@@ -1,5 +1,6 @@
 """The options of `open`: checked before anything is opened, then kept in step with the store."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable, Collection
@@ -83,6 +84,7 @@ class Settings(Struct, frozen=True):
     workers: bool
     reset_clock: bool
     id_type: type | None  # None: whichever the store has
+    clock: Callable[[], float] | None  # None: the system's
 
 
 def settings(url: object, options: Options, known: Collection[str] = _NAMES) -> Settings:
@@ -115,9 +117,30 @@ def settings(url: object, options: Options, known: Collection[str] = _NAMES) -> 
             checks.flag("workers", options.get("workers", True)),
             checks.flag("reset_clock", options.get("reset_clock", False)),
             options.get("ids"),
+            None if options.get("clock") is time.time else options.get("clock"),
         )
     except InvalidArgument as error:
         raise ConfigError(str(error)) from None
+
+
+def for_reopening(settings: Settings) -> Settings:
+    """New settings for a store that was opened with these. They change nothing that is stored."""
+    keeper = timekeeper_of(settings.clock or time.time)
+    backend = replace(
+        settings.backend, now_ms=keeper.now_ms, trusted_ms=keeper.trusted_ms, create=False
+    )
+    retention = RetentionOptions({})
+    backend.mailbox_retention_ms = retention.mailbox_retention_ms
+    backend.mailbox_max_entries = retention.mailbox_max_entries
+    return replace(
+        settings,
+        given_retention={},
+        retention=retention,
+        time=keeper,
+        backend=backend,
+        reset_clock=False,
+        id_type=None,
+    )
 
 
 def _shards(options: Options) -> int | None:
@@ -167,6 +190,7 @@ class OptionKeeper:
         self._unstored = dict(settings.given_retention)
         self._fallback: Values = {}  # for the options that the store lacks
         self._decided: Values = {}
+        self._lock = asyncio.Lock()
 
     async def start(self, stores: Collection[Store], relevant: Collection[str]) -> None:
         """Store the options that were given, and inherit the rest. A new store gets the defaults.
@@ -176,10 +200,7 @@ class OptionKeeper:
         """
         if await self._registry.fact(OPTIONS_FACT) is None and await _is_new(stores):
             self._fallback = DEFAULTS
-        try:
-            await self.refresh()
-        except (Unavailable, OutcomeUnknown) as error:  # a full store must still open
-            logger.warning("the retention options are not stored yet: %s", error)
+        await self.change({})
         if undecided := [name for name in relevant if name not in self._decided]:
             logger.warning(
                 "%s has no stored value for %s, so nothing is trimmed by them and the store grows. "
@@ -188,8 +209,21 @@ class OptionKeeper:
                 ", ".join(undecided),
             )
 
+    async def change(self, given: Values) -> None:
+        """Store these as a handle would that is opened with them."""
+        async with self._lock:  # a refresh that is under way would drop them
+            self._unstored |= given
+        try:
+            await self.refresh()
+        except (Unavailable, OutcomeUnknown) as error:  # a full store must still open
+            logger.warning("the retention options are not stored yet: %s", error)
+
     async def refresh(self) -> None:
         """Take up what another handle has changed, and store what this one has yet to."""
+        async with self._lock:
+            await self._refresh()
+
+    async def _refresh(self) -> None:
         for _ in range(_RACES_MAX):
             stored = await self._registry.fact(OPTIONS_FACT)
             before = StoredOptions({}) if stored is None else STORED_OPTIONS.one(stored)

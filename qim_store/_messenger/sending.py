@@ -18,17 +18,22 @@ from qim_store._write.batcher import BATCH_MAX_BYTES
 _YIELD_EVERY_S = 0.01  # how long it checks messages before it lets other tasks run
 
 
+def message_list(messages: Iterable[Outgoing]) -> list[Outgoing]:
+    if not checks.holds_items(messages) or isinstance(messages, Mapping):
+        raise checks.wrong_type("messages", "a list of qim_store.Outgoing", messages)
+    found = list(islice(messages, SEND_MANY_MAX + 1))
+    if len(found) > SEND_MANY_MAX:
+        raise PayloadTooLarge(f"send_many takes up to {SEND_MANY_MAX:,} messages; split them")
+    return found
+
+
 class BulkSender:
     def __init__(self, core: Core, tenant: int) -> None:
         self._core = core
         self._tenant = tenant
 
     async def send(self, messages: Iterable[Outgoing], step_size: int) -> list[SendAck | QimError]:
-        if not checks.holds_items(messages) or isinstance(messages, Mapping):
-            raise checks.wrong_type("messages", "a list of qim_store.Outgoing", messages)
-        waiting = list(islice(messages, SEND_MANY_MAX + 1))
-        if len(waiting) > SEND_MANY_MAX:
-            raise PayloadTooLarge(f"send_many takes up to {SEND_MANY_MAX:,} messages; split them")
+        waiting = message_list(messages)
         answers: list[SendAck | QimError] = []
         names = {
             m.conversation

@@ -17,7 +17,7 @@ from qim_store._read import messages
 from qim_store._read.list_snapshot import PREVIEW_KEPT_MAX_BYTES, ListSnapshot, Row
 from qim_store._read.naming import Naming
 from qim_store._read.news import Mailbox, both
-from qim_store._read.reader import Reader
+from qim_store._read.reader import Reader, page_limit
 from qim_store._read.snapshot import with_current
 from qim_store._rules import tallies, views, visibility
 from qim_store._rules.list_order import SORT_KEY_BYTES
@@ -66,7 +66,7 @@ async def _items(
 ) -> list[ConversationItem]:
     """As many as fit in a page. An item is built once, and then kept with its row."""
     fits = len(rows) * PREVIEW_KEPT_MAX_BYTES <= reader.page_max_body_bytes
-    if fits and reader.check_page_size is None and not any(map(_lacks_body, rows)):
+    if fits and page_limit.get() is None and not any(map(_lacks_body, rows)):
         previews = list(map(_preview_of, rows))
     else:
         previews = await messages.with_bodies(reader, list(map(_preview_of, rows)))

@@ -160,8 +160,7 @@ async def with_bodies(
         sizes = list(accumulate((views.page_bytes([own]) for own in records), initial=taken_bytes))
         count = max(1, bisect_right(sizes, reader.page_max_body_bytes) - 1)
         whole, size = whole[:count], sizes[min(count + 1, len(records))]
-    if reader.check_page_size is not None:
-        reader.check_page_size(size)
+    reader.check_page_size(size)
     if partial := {at: own for at, own in enumerate(whole) if own is not None and own.body is None}:
         refs = [(record.conversation, record.seq) for record in partial.values()]
         fetched = await reader.stores.messages.get(refs, bodies=True)

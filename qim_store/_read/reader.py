@@ -1,11 +1,18 @@
 """The state that all of a handle's reads share."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 
 from qim_store._base.constants import PAGE_MAX_BODY_BYTES
+from qim_store._base.errors import PageTooLarge
 from qim_store._formats.cursors import Signer
 from qim_store._read.snapshot_cache import SnapshotCache
 from qim_store._write.pipeline import Pipeline
+
+# A read on behalf of another handle goes by that handle's size of page.
+page_max_override: ContextVar[int | None] = ContextVar("page_max_override", default=None)
+# A server may set this. A larger page then raises PageTooLarge before its bodies are read.
+page_limit: ContextVar[int | None] = ContextVar("page_limit", default=None)
 
 
 class Reader:
@@ -25,14 +32,20 @@ class Reader:
         self.snapshots = SnapshotCache()
         self.is_embedded = all(backend.exclusive for backend in self.stores.backends())
         self.check_usable = check_usable  # a long poll calls it, as the handle may close meanwhile
-        self.page_max_body_bytes = PAGE_MAX_BODY_BYTES
-        # A server may set this. It gets a page's size before the bodies are read, and may raise.
-        self.check_page_size: Callable[[int], None] | None = None
+        self.page_max_default = PAGE_MAX_BODY_BYTES
+
+    @property
+    def page_max_body_bytes(self) -> int:
+        return page_max_override.get() or self.page_max_default
+
+    @staticmethod
+    def check_page_size(size_bytes: int) -> None:
+        if (limit := page_limit.get()) is not None and size_bytes > limit:
+            raise PageTooLarge
 
     def has_room_for(self, size_bytes: int) -> bool:
         """Whether a page may be this large. If so, a server gets its chance to refuse it."""
         if size_bytes > self.page_max_body_bytes:
             return False
-        if self.check_page_size is not None:
-            self.check_page_size(size_bytes)
+        self.check_page_size(size_bytes)
         return True

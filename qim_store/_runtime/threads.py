@@ -4,6 +4,7 @@
 other threads end and before `atexit` handlers run.
 """
 
+import asyncio
 import ctypes
 import threading
 from _queue import SimpleQueue  # monkey-patching replaces the one in `queue`
@@ -13,6 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from qim_store._base.errors import Unavailable
 from qim_store._runtime import green
 
 T = TypeVar("T")
@@ -151,6 +153,27 @@ def run_and_report(job: Job, done: Callable[[Any, Exception | None], None], loop
         result, error = None, raised
     with suppress(RuntimeError):  # the loop has closed
         loop.call_soon_threadsafe(done, result, error)
+
+
+async def in_thread(job: Callable[[], T], undo: Callable[[T], object] = id) -> T:
+    """Run one job that blocks. If the caller is cancelled, it waits, and `undo` gets the result."""
+    pool = Pool("qim-files", 1)
+    future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+
+    def done(result: T, error: Exception | None) -> None:
+        future.set_result(result) if error is None else future.set_exception(error)
+
+    try:
+        pool.put(partial(run_and_report, job, done, future.get_loop()))
+    except RuntimeError as error:
+        raise Unavailable(f"a thread could not be started: {error}") from error
+    pool.shutdown()
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        with suppress(Exception):
+            undo(await future)
+        raise
 
 
 def leave_to_parent(copy: object) -> None:

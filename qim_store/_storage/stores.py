@@ -30,6 +30,7 @@ class Stores(Struct, frozen=True):
     log: CommitLog
     registry: ShardRegistry
     archiving: Archiving | None = None  # if so, `messages` reads across both tiers
+    has_inline_elsewhere: bool = False  # these forward to a process that may write inline
 
     def message_facts(self) -> ShardRegistry:
         """The registry in the messages' backend, which survives if the other parts are wiped."""
@@ -40,6 +41,9 @@ class Stores(Struct, frozen=True):
         first, *others = self.backends()
         offered = (store for store in first.stores if isinstance(store, InlineStore))
         return None if others else next(offered, None)
+
+    def may_write_inline(self) -> bool:
+        return self.has_inline_elsewhere or self.inline() is not None
 
     def backends(self) -> list[Backend]:
         found = [self.mailboxes.backend, self.messages.backend, self.log.backend]

@@ -211,14 +211,25 @@ class IdSource:
                 self._writer = None
         raise Unavailable("other writers keep taking this one's id; try again")
 
+    async def prepare(self) -> None:
+        """Take a writer id, without looking at the clock or storing a window."""
+        async with self._lock:
+            self._writer = self._writer or await self._become_writer()
+
+    def lowest_next(self) -> bytes:
+        """See `HybridClock.lowest_next`. It is empty until `prepare` or `ready` has been called."""
+        return b"" if self._writer is None else self._writer[1].lowest_next()
+
     async def forget_wall_time(self) -> None:
         """Accept the clock as it is. Windows keep their ends, so ids still never repeat."""
         keeper = self._time.keeper
-        keeper.reset()
-        for name, stored in (await clock_windows(self._registry)).items():
-            window = replace(CLOCK_WINDOWS.one(stored), wall_ms=0)
-            keeper.lead_ids(window.end_ms)
-            await self._registry.swap_fact(name, stored, encode(window))
+        async with self._lock:
+            self._writer = None  # the next id comes after its stored window
+            keeper.reset()
+            for name, stored in (await clock_windows(self._registry)).items():
+                window = replace(CLOCK_WINDOWS.one(stored), wall_ms=0)
+                keeper.lead_ids(window.end_ms)
+                await self._registry.swap_fact(name, stored, encode(window))
         await self._time.save()
 
     async def close(self) -> None:

@@ -9,6 +9,7 @@ from qim_store._formats.routing import first_choice
 
 IDENTITY_BYTES = 16
 FANOUT, HOUSEKEEPING, ARCHIVER = "fanout", "housekeeping", "archiver"
+KINDS = frozenset({FANOUT, HOUSEKEEPING, ARCHIVER, "mailbox", "sessions"})
 
 
 def mailbox(shard: int) -> str:

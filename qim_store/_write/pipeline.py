@@ -68,7 +68,7 @@ class Pipeline:
         self.trimmer = Trimmer(stores, time, options)
         self.rosters = Rosters(stores.messages)
         self.watchers = MailboxWatchers()
-        self._listener: DeliveryListener | None = None
+        self.listener: DeliveryListener | None = None
         self.fanout = Fanout(stores, self.rosters, self._progress, self._wake_everyone)
         self._set_aside = [self.fanout.set_aside]
         self.materializer = MailboxMaterializer(stores.mailboxes, stores.log, secret=secret)
@@ -111,10 +111,9 @@ class Pipeline:
             await place.wait()
         return await self.commands.submit(command, size)
 
-    def specialize(self, kinds: Collection[str], listener: DeliveryListener | None = None) -> None:
-        """Run only these kinds of job, and report each delivery. Call it before `start_workers`."""
+    def specialize(self, kinds: Collection[str]) -> None:
+        """Run only these kinds of job. Call it before `start_workers`."""
         self._supervisor.specialize(kinds)
-        self._listener = listener
 
     async def start_workers(self) -> None:
         """Start the jobs, and wait a few seconds at most for their shards to replay their logs."""
@@ -128,6 +127,13 @@ class Pipeline:
             async with asyncio.timeout(CATCH_UP_AT_OPEN_S):
                 await self.stores.mailboxes.barrier()  # raises on a full disk, so we don't wait
                 await self.replayed()
+
+    async def stop_workers(self) -> None:
+        """From here on it only commits, until `start_workers` is called again."""
+        self.has_workers, self._committer.inline, self.personal.inline = False, None, None
+        await self._supervisor.stop()
+        self._ready.clear()
+        self._wake_everyone()
 
     async def replayed(self) -> None:
         """Wait until each shard that this handle delivers has replayed its log, or has stopped."""
@@ -224,7 +230,7 @@ class Pipeline:
         )
         async with AsyncExitStack() as stack:
             # On a shared store, long polls hear of inline writes through `follow`.
-            if (inline := self.stores.inline()) and (self._listener or inline.backend.exclusive):
+            if (inline := self.stores.inline()) and (self.listener or inline.backend.exclusive):
                 await stack.enter_async_context(inline.reporting(shard, partial(self._hear, shard)))
                 self.watchers.wake_all()  # inline writes went on while this job waited to restart
             await worker.run(partial(self._shard_is_ready, shard))
@@ -264,20 +270,20 @@ class Pipeline:
 
     def _shard_is_ready(self, shard: int) -> None:
         self._ready.add(jobs.mailbox(shard))
-        if self._listener is not None:
-            self._listener.took_over(shard)
+        if self.listener is not None:
+            self.listener.took_over(shard)
         self._progress.fire()
 
     def _hear(self, shard: int, entries: Sequence[Entries] | None) -> None:
         if entries is not None:
             self._delivered(entries)
-        elif self._listener is not None:
-            self._listener.took_over(shard)
+        elif self.listener is not None:
+            self.listener.took_over(shard)
 
     def _delivered(self, entries: Sequence[Entries]) -> None:
         self.watchers.wake(entries)
-        if self._listener is not None:
-            self._listener.delivered(entries)
+        if self.listener is not None:
+            self.listener.delivered(entries)
         self._progress.fire()
 
     def _wake_everyone(self) -> None:

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from qim_store._base.errors import CorruptEntry, Fenced, QimError, ReadinessFailed, StoreClosed
 from qim_store._runtime.tasks import Backoff, for_each
-from qim_store._write.jobs import attendee, kind_of, share_of
+from qim_store._write.jobs import IDENTITY_BYTES, KINDS, attendee, kind_of, share_of
 from qim_store.contracts import Lease, ShardRegistry, unbroken
 
 logger = logging.getLogger("qim_store")
@@ -30,6 +30,7 @@ class Supervisor(Struct):
     _owner: bytes
     _jobs: Mapping[str, Job]
     _on_stop: Callable[[], None]  # called when a job stops, or loses its lease
+    _kinds: Collection[str] = KINDS
     _held: dict[str, tuple[Lease, asyncio.Task[None]]] = {}
     _share: Sequence[str] = ()
     _attended: bool = False
@@ -50,9 +51,8 @@ class Supervisor(Struct):
         return [name for name in self._jobs if name in self._held]
 
     def specialize(self, kinds: Collection[str]) -> None:
-        """Run only jobs of these kinds. Call it before `start`."""
-        self._owner = attendee(self._owner, kinds)
-        self._jobs = {name: job for name, job in self._jobs.items() if kind_of(name) in kinds}
+        """Run only jobs of these kinds. Call it while it is not running."""
+        self._owner, self._kinds = attendee(self._owner[:IDENTITY_BYTES], kinds), kinds
 
     async def start(self) -> None:
         """Take every lease that is free.
@@ -60,13 +60,13 @@ class Supervisor(Struct):
         It asks other handles for its share only at the first renewal, so a short-lived handle
         disturbs no other.
         """
-        await self._hold(list(self._jobs))
+        await self._hold(self._own_jobs())
         self._renewing = asyncio.create_task(self._keep_renewing())
 
     def start_soon(self) -> None:
         async def run() -> None:
             with suppress(QimError):  # the first renewal tries again
-                await self._hold(list(self._jobs))
+                await self._hold(self._own_jobs())
             await self._keep_renewing()
 
         self._renewing = asyncio.create_task(run())
@@ -78,11 +78,14 @@ class Supervisor(Struct):
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        held, self._held = self._held, {}
+        held, self._held, self.stopped = self._held, {}, {}
         with suppress(QimError):  # the leases run out by themselves
             if self._attended:
                 await self._registry.attend(self._owner, 0)
             await for_each(self._registry.release, [lease for lease, _ in held.values()])
+
+    def _own_jobs(self) -> list[str]:
+        return [name for name in self._jobs if kind_of(name) in self._kinds]
 
     async def _keep_renewing(self) -> None:
         eager = False
@@ -100,7 +103,7 @@ class Supervisor(Struct):
     async def _renew(self) -> None:
         self._attended = True
         owners = await self._registry.attend(self._owner, LEASE_TTL_S)
-        self._share = share_of(self._owner, owners, self._jobs)
+        self._share = share_of(self._owner, owners, self._own_jobs())
         given_up = [await self._drop(name) for name in self._held.keys() - self._share]
         await for_each(self._registry.release, given_up)
         await self._hold(self._share)

@@ -35,6 +35,7 @@ class BackendOptions(Struct, kw_only=True):
     mailbox_max_entries: int
     create: bool = True  # False: where there is no store, write nothing and raise NotFound
     has_all_parts: bool = False  # it is to hold a whole chat store, with no part elsewhere
+    is_shared: bool = False  # for `lsm://`: this handle will serve those that find it locked
     # A store that is created takes its 16-byte identity from here, and stores it first of all.
     new_identity: Callable[[], bytes] = lambda: os.urandom(16)
 

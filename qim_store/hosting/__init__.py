@@ -3,6 +3,7 @@
 The modules `checks`, `limits` and `users` are public too. docs/guides/hosting.md is the guide.
 """
 
+from qim_store._base.errors import PageTooLarge
 from qim_store._base.results import HandleStats
 from qim_store._formats.commits import Entries
 from qim_store._formats.routing import first_choice
@@ -11,7 +12,7 @@ from qim_store._messenger.opening import Opening
 from qim_store._messenger.options import Options
 from qim_store._runtime.tasks import Backoff, wait_for_event
 from qim_store._write.signals import DeliveryListener
-from qim_store.hosting._host import GroupInfo, Host, PageTooLarge, pages_up_to
+from qim_store.hosting._host import GroupInfo, Host, pages_up_to
 from qim_store.hosting._messages import Entry, MessageRef, Preview, StoredMessage, count_unread
 
 __all__ = [

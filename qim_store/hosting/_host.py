@@ -1,17 +1,22 @@
 """The Host: a store as one process of a server sees it."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import AsyncExitStack, contextmanager, suppress
 from typing import Any, NamedTuple, Self
 
-from qim_store._base.errors import ConfigError, InvalidArgument
+from msgspec.structs import replace
+
+from qim_store._base.errors import ConfigError, CorruptEntry, InvalidArgument
 from qim_store._base.results import HandleStats, Unread
 from qim_store._formats import ids, users
 from qim_store._messenger import opening
+from qim_store._messenger.core import Core
 from qim_store._messenger.messenger import Messenger
 from qim_store._messenger.options import Options
+from qim_store._messenger.sharing.messenger import GuestMessenger
+from qim_store._messenger.sharing.opening import reading_core
 from qim_store._read import unread
+from qim_store._read.reader import page_limit
 from qim_store._rules.commands import Sent
 from qim_store._rules.sending import Outgoing, answer_retry, prepare_outgoing
 from qim_store._tools.audit import lookups
@@ -21,7 +26,6 @@ from qim_store.hosting import _messages, limits
 from qim_store.hosting._messages import Entry, MessageRef, Preview, StoredMessage
 
 _DELIVERY_STAGES = {"fanout", "mailbox", "sessions"}
-_page_limit_bytes: ContextVar[int | None] = ContextVar("page_limit_bytes", default=None)
 
 
 class GroupInfo(NamedTuple):
@@ -32,23 +36,14 @@ class GroupInfo(NamedTuple):
     mention_only: bool = False
 
 
-class PageTooLarge(Exception):
-    """Ends a read that is over the limit of `pages_up_to`."""
-
-
 @contextmanager
 def pages_up_to(size_bytes: int) -> Iterator[None]:
     """In this block, a host's read of a larger page raises before it has loaded the bodies."""
-    token = _page_limit_bytes.set(size_bytes)
+    token = page_limit.set(size_bytes)
     try:
         yield
     finally:
-        _page_limit_bytes.reset(token)
-
-
-def _check_page_size(size_bytes: int) -> None:
-    if (limit := _page_limit_bytes.get()) is not None and size_bytes > limit:
-        raise PageTooLarge
+        page_limit.reset(token)
 
 
 class Host:
@@ -57,11 +52,13 @@ class Host:
     Its reads check no user's permissions. The server decides whom to tell what they return.
     """
 
-    def __init__(self, messenger: Messenger) -> None:
+    def __init__(self, messenger: Messenger, core: Core) -> None:
         self.messenger = messenger
-        self._core = core = messenger._core
+        # If another handle owns an `lsm://` store, the core only reads, through that handle.
+        self._core = core
+        self._guest = messenger._guest if isinstance(messenger, GuestMessenger) else None
         self.identity = core.pipeline.identity
-        self.is_shared = core.survives_fork  # whether other processes can open the store
+        self.is_shared = core.survives_fork and self._guest is None  # several hosts can run on it
         self.now_ms = core.now_ms
         self.shards = core.stores.mailboxes.shards
 
@@ -74,16 +71,21 @@ class Host:
         page_max_body_bytes: int = limits.PAGE_MAX_BODY_BYTES,
     ) -> Self:
         """Open a store with the options of `qim_store.open`. Its ids must be ints."""
-        messenger = await opening.open(url, **((options or Options()) | {"workers": False}))
-        if (id_type := messenger._core.names.id_type) is not int:
-            await messenger.close()
-            raise ConfigError(
-                f"this store has ids={id_type.__name__}, and the servers take only int ids; "
-                "use it through the library, or give them another store"
-            )
-        messenger._core.reader.page_max_body_bytes = page_max_body_bytes
-        messenger._core.reader.check_page_size = _check_page_size
-        return cls(messenger)
+        own = (options or Options()) | {"workers": False}
+        async with AsyncExitStack() as cleanup:
+            messenger = await opening.open_messenger(url, own, page_max_body_bytes)
+            cleanup.push_async_callback(messenger.close)
+            if isinstance(messenger, GuestMessenger):
+                core = await reading_core(messenger._guest)
+            else:
+                core = messenger._core
+            if (id_type := core.names.id_type) is not int:
+                raise ConfigError(
+                    f"this store has ids={id_type.__name__}, and the servers take only int ids; "
+                    "use it through the library, or give them another store"
+                )
+            cleanup.pop_all()
+        return cls(messenger, core)
 
     @property
     def dedup_window_ms(self) -> int:
@@ -97,14 +99,29 @@ class Host:
         fanout_batch_size: int = limits.DEFAULT_FANOUT_BATCH_SIZE,
     ) -> None:
         """Run these stages here. Returns once they have caught up, however long that takes."""
-        pipeline = self._core.pipeline
-        pipeline.fanout.batch_size = fanout_batch_size
-        pipeline.specialize(stages, listener)
-        await pipeline.start_workers()
-        await (pipeline.settle() if _DELIVERY_STAGES.issubset(stages) else pipeline.replayed())
+        pipeline, delivers = self._core.pipeline, _DELIVERY_STAGES.issubset(stages)
+        if (guest := self._guest) is not None:
+            guest.listener = listener
+            asked = replace(guest.terms, stages=frozenset(stages), listens=True)
+            await guest.ask(
+                replace(asked, fanout_batch_size=fanout_batch_size, is_new_listener=True)
+            )
+        elif self._core.owner is not None:
+            await self._core.owner.start_server(stages, listener, fanout_batch_size)
+        else:
+            pipeline.fanout.batch_size, pipeline.listener = fanout_batch_size, listener
+            pipeline.specialize(stages)
+            await pipeline.start_workers()
+        if guest is None:
+            await (pipeline.settle() if delivers else pipeline.replayed())
+        elif delivers:
+            with suppress(CorruptEntry):  # a damaged conversation does not keep a server down
+                await self.messenger.settle()
 
     def with_deadline(self, tenant: int, not_after_ms: int) -> Messenger:
         """The tenant's Messenger, whose edits and changes of members fail after this Unix time."""
+        if self._guest is not None:
+            return GuestMessenger(self._guest, tenant, not_after_ms)
         return Messenger(self._core, tenant, not_after_ms)
 
     async def register(self, note: bytes, ttl_s: float) -> dict[bytes, bytes]:
@@ -195,7 +212,8 @@ class Host:
 
     def stats(self) -> HandleStats:
         """This process's own figures. Unlike `Messenger.stats`, it does no I/O."""
-        return self._core.pipeline.stats()
+        owner = self._guest and self._guest.owner
+        return ((owner and owner.core) or self._core).pipeline.stats()
 
     async def leases(self) -> dict[str, tuple[bytes, int] | None]:
         """For each job, the identity of its holder and the lease's epoch."""

@@ -3,8 +3,9 @@
 import asyncio
 import threading
 import time
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -79,32 +80,7 @@ class LsmBackend(Backend):
     async def backup(self, path: str) -> None:
         """Writes and even closing may go on meanwhile, as this opens the files itself."""
         self.engine.check_open()
-        source = self.engine.catalog.directory
-        thread = source.disk.workers("backup", 1)
-        cancelled = threading.Event()
-
-        def go_on(_done: int, _total: int) -> None:
-            if cancelled.is_set():
-                raise Unavailable("the backup was cancelled")
-
-        def copy(snapshot: _tools.Snapshot) -> None:
-            with snapshot:
-                _tools.copy(snapshot, Directory(source.disk, source.disk.resolve(path)), go_on)
-
-        try:
-            async with self.engine.catalog.lock:  # no file is replaced while they are being opened
-                snapshot = await thread.run(partial(_tools.whole_snapshot, source))
-            copying = thread.run(partial(copy, snapshot))
-            try:
-                await asyncio.shield(copying)
-            except asyncio.CancelledError:
-                cancelled.set()
-                await asyncio.gather(copying, return_exceptions=True)  # so that it can be run again
-                raise
-        except OSError as error:
-            raise Unavailable(f"{source.path} could not be read: {error}") from error
-        finally:
-            thread.stop()
+        await back_up(self.engine.catalog.directory, path, self.engine.catalog.lock)
 
     async def close(self) -> None:
         self._log.wake_readers()  # they run after the engine is marked closed, and see that
@@ -112,6 +88,36 @@ class LsmBackend(Backend):
             await self.engine.close()
         finally:
             self._log.wake_readers()  # in case closing waited for a scrub first
+
+
+async def back_up(
+    source: Directory, path: str, unchanging: AbstractAsyncContextManager[Any]
+) -> None:
+    thread = source.disk.workers("backup", 1)
+    cancelled = threading.Event()
+
+    def go_on(_done: int, _total: int) -> None:
+        if cancelled.is_set():
+            raise Unavailable("the backup was cancelled")
+
+    def copy(snapshot: _tools.Snapshot) -> None:
+        with snapshot:
+            _tools.copy(snapshot, Directory(source.disk, source.disk.resolve(path)), go_on)
+
+    try:
+        async with unchanging:  # no file is replaced while they are being opened
+            snapshot = await thread.run(partial(_tools.whole_snapshot, source))
+        copying = thread.run(partial(copy, snapshot))
+        try:
+            await asyncio.shield(copying)
+        except asyncio.CancelledError:
+            cancelled.set()
+            await asyncio.gather(copying, return_exceptions=True)  # so that it can be run again
+            raise
+    except OSError as error:
+        raise Unavailable(f"{source.path} could not be read: {error}") from error
+    finally:
+        thread.stop()
 
 
 async def open_backend(url: StoreUrl, options: BackendOptions, disk: Disk | None = None) -> Backend:

@@ -20,7 +20,8 @@ FIRST_MANIFEST = ".qim-first-manifest"
 _NUMBERED = re.compile(r"([0-9]{6,18})\.(run|wal)")
 _TORN = re.compile(r"[0-9]{6,18}\.torn")
 _TORN_LOGS_MAX = 4
-_HOLDER = re.compile(rb"process [0-9]+ on \S* *")
+_HOLDER = re.compile(rb"process [0-9]+ on \S*( \(shared\))? *")
+_SHARED = " (shared)"  # in the lock file: its holder serves other handles
 _NOT_OURS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EINVAL, errno.ENOTSUP)
 
 
@@ -34,6 +35,22 @@ def wal_name(number: int) -> str:
 
 def torn_name(log: str) -> str:
     return log.removesuffix(".wal") + ".torn"
+
+
+def this_process() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
+
+
+class Held(StoreLocked):
+    """For an open that would share the store: what the lock file says of its holder."""
+
+    def __init__(self, path: str, announced: str) -> None:
+        self.holder = announced.removesuffix(_SHARED) or "another process"
+        self.is_alone = bool(announced) and not announced.endswith(_SHARED)
+        super().__init__(
+            f"{path} is open in {self.holder}, which needs it alone; close it first. Version 0.1.0 "
+            "does that, and so do `qim migrate`, `qim restore` and a bare mailbox or message store."
+        )
 
 
 class Directory:
@@ -81,19 +98,21 @@ class Directory:
                 "choose a new or an empty directory"
             )
 
-    def lock(self) -> Lock:
+    def lock(self, *, to_share: bool = False) -> Lock:
         try:
             return self.disk.lock(self.path_of(LOCK))
         except BlockingIOError as taken:
-            raise StoreLocked(
-                f"{self.path} is open in {taken.strerror or 'another process'}. An lsm:// store "
-                "has one handle at a time: share that one, or close it first."
-            ) from None
+            held = Held(self.path, taken.strerror or "")
+        if to_share:
+            raise held
+        raise StoreLocked(
+            f"{self.path} is open in {held.holder}, and this needs the store alone; close it first"
+        )
 
-    def announce(self, lock: Lock) -> None:
+    def announce(self, lock: Lock, *, is_shared: bool = False) -> None:
         """Name the holder in the lock file, once the directory is known to be a store's."""
         with if_there_is_room():
-            lock.announce(f"process {os.getpid()} on {socket.gethostname()}")
+            lock.announce(this_process() + (_SHARED if is_shared else ""))
 
     def numbered_files(self) -> dict[str, int]:
         """The runs and logs, with their numbers. Other files in the directory are never touched."""

@@ -78,6 +78,18 @@ class OsFile(File):
             self.drop()
 
 
+def keep_file_owner(path: str, directory: OsFile | None = None) -> None:
+    """Give a file that root has made to the store's user, who could not read it otherwise.
+
+    Root can come to own a store that an application has open, by running a shell or a tool on it.
+    """
+    if os.geteuid() == 0:
+        where, lock = _descriptor_of(directory), os.path.join(os.path.dirname(path), "LOCK")
+        with suppress(OSError):  # a new store has no lock file yet
+            if (found := os.stat(lock, dir_fd=where, follow_symlinks=False)).st_uid:
+                os.chown(path, found.st_uid, found.st_gid, dir_fd=where, follow_symlinks=False)
+
+
 def _descriptor_of(directory: OsFile | None) -> int | None:
     return None if directory is None else directory._descriptor
 
@@ -157,7 +169,9 @@ class OsDisk(Disk):
 
     def create(self, path: str) -> File:
         name, directory = self._locate(path)
-        return OsFile(name, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, directory)
+        file = OsFile(name, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, directory)
+        keep_file_owner(name, directory)
+        return file
 
     def open(self, path: str, *, writable: bool = False) -> File:
         name, directory = self._locate(path)

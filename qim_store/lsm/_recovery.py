@@ -45,11 +45,12 @@ def load(directory: Directory, options: BackendOptions, *, accept_loss: bool = F
         raise NotFound(f"there is no lsm:// store in {directory.path}")
     _manifest.read(directory)  # a newer format is refused whoever has the lock
     with ExitStack() as undo:
-        lock = directory.lock()
+        lock = directory.lock(to_share=options.is_shared)
         undo.callback(lock.close)
         files = directory.numbered_files()
         if (manifest := _manifest.read(directory)) is None:
             manifest = _create(directory, options, files)
+        directory.announce(lock, is_shared=options.is_shared)
         options.shard_count(stored=manifest.shards, default=1)
         trees: list[list[Run]] = [[] for _ in Tree]
         for runs, infos in zip(trees, manifest.trees, strict=True):
@@ -76,7 +77,6 @@ def load(directory: Directory, options: BackendOptions, *, accept_loss: bool = F
         # The same goes for a missing log that the mark still names.
         highest = max(read_mark(directory, manifest.salt).wal, *files.values(), 0)
         next_file = max(manifest.next_file, highest + 1)
-        directory.announce(lock)
         undo.pop_all()
     manifest = replace(manifest, next_file=next_file, opens=manifest.opens + 1)
     return Found(

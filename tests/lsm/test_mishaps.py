@@ -32,7 +32,7 @@ def test_removing_the_lock_file_lets_nobody_in(tmp_path):
     with qim_store.open_blocking(url_of(tmp_path)):
         (tmp_path / "LOCK").unlink()
         with pytest.raises(StoreLocked):
-            qim_store.open_blocking(url_of(tmp_path))
+            asyncio.run(qim_store.open_mailbox_store(url_of(tmp_path)))
 
 
 @in_a_loop

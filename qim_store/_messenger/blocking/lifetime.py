@@ -70,7 +70,7 @@ class Lifetime:
 
     def _thread_of_child(self) -> LoopThread:
         messenger = self._first.messenger
-        if messenger is None or not messenger._core.survives_fork:
+        if messenger is None or not messenger._survives_fork():
             raise StoreLocked(
                 f"this store was opened by process {self._pid}, before a fork; "
                 "open it after forking, in one process"

@@ -266,7 +266,7 @@ class _MissingEntries:
         if (at := await reading.position_in(audit.stores.mailboxes, shard, event_id)) is not None:
             return Place(at=at)
         # An inline write leaves no progress, so there its absence proves nothing.
-        if audit.stores.inline() is None and rules.is_remembered(event_id, 0, audit.now_ms()):
+        if not audit.stores.may_write_inline() and rules.is_remembered(event_id, 0, audit.now_ms()):
             # Read after the progress, so it is at least as new as any forgetting that hid it.
             mark = await audit.stores.registry.fact(PROGRESS_MARK_FACT)
             forgetting_ms = 0 if mark is None else decode_record(mark, ProgressMark).at_ms

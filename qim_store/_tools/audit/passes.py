@@ -12,7 +12,7 @@ from contextlib import AsyncExitStack, aclosing
 from qim_store._base.errors import CorruptEntry, ReadinessFailed
 from qim_store._formats import migration_history
 from qim_store._formats.records import Head
-from qim_store._messenger.backends import open_to_inspect
+from qim_store._messenger.opening import open_for_reading
 from qim_store._messenger.options import Settings
 from qim_store._runtime.tasks import for_each
 from qim_store._storage.membership import Rosters
@@ -37,7 +37,7 @@ async def open_and_audit(settings: Settings, grace_ms: int) -> Report:
     """A store that is too damaged to open gets a report too."""
     async with AsyncExitStack() as cleanup:
         try:
-            stores = await open_to_inspect(settings, cleanup)
+            stores = await open_for_reading(settings, cleanup)
         except CorruptEntry as error:
             report = Report()
             report.add(Defect(DefectKind.DAMAGE, f"the store can't be opened: {error}"))

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import IO
 
 from qim_store._base.constants import CLOCK_JUMP_MS
-from qim_store._messenger.backends import keeping_everything, open_stores, open_to_inspect
+from qim_store._messenger.backends import keeping_everything
+from qim_store._messenger.opening import open_for_reading, open_for_tool
 from qim_store._messenger.options import OptionKeeper, Settings
 from qim_store._tools.reporting import CommandError, warn
 from qim_store._tools.transfer.exporter import Scope, export
@@ -26,7 +27,7 @@ async def export_store(
     settings: Settings, scope: Scope, write: Callable[[bytes], object], progress: Progress
 ) -> dict[str, int]:
     async with AsyncExitStack() as cleanup:
-        stores = await open_to_inspect(settings, cleanup)
+        stores = await open_for_reading(settings, cleanup)
         _warn_of_clock(settings)
         time = settings.time
         return await export(stores, scope, time.wall_ms, write, progress, time.has_expired)
@@ -39,7 +40,7 @@ async def import_into(
     untrimmed = keeping_everything(settings, create=True)
     now_ms = untrimmed.backend.now_ms
     async with AsyncExitStack() as cleanup:
-        stores = await open_stores(untrimmed, cleanup)
+        stores = await open_for_tool(untrimmed, cleanup)
         # A new store gets the default options, and any other keeps its own.
         keeper = OptionKeeper(settings, stores.registry)
         await keeper.start((stores.registry, stores.log, stores.mailboxes), relevant=())

@@ -107,7 +107,7 @@ def logs_are_written_on_the_hosts_thread():
 
 def a_child_leaves_the_parent_whole():
     def child():
-        if STORE["url"].startswith(("lsm", "memory")):
+        if STORE["url"].startswith("memory"):
             raises(qim_store.StoreLocked, im.send, 1, CHAT, "child")
         else:
             im.send(1, CHAT, "child")

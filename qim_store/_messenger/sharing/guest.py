@@ -1,0 +1,359 @@
+"""A handle that does not hold the lock: it keeps a link to the owner, and takes over from it.
+
+Only the lock decides who the owner is. No guest can take it from a process that is alive, however
+long that is silent, so there is never a second writer.
+"""
+
+import asyncio
+import os
+import weakref
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager
+from contextvars import Context
+from itertools import count
+from math import inf
+from time import monotonic
+
+from msgspec import Raw
+
+from qim_store._base.errors import ConfigError, QimError, StoreClosed, StoreLocked, Unavailable
+from qim_store._messenger.core import wrong_loop
+from qim_store._messenger.options import Settings
+from qim_store._messenger.sharing import channel, store_calls, terms
+from qim_store._messenger.sharing.calls import Effect
+from qim_store._messenger.sharing.link import Link
+from qim_store._messenger.sharing.owner import Owner
+from qim_store._messenger.sharing.pending import Pending, Request
+from qim_store._messenger.sharing.protocol import (
+    JOIN,
+    Call,
+    Delivered,
+    Greeting,
+    Terms,
+    TookOver,
+    encode,
+)
+from qim_store._runtime.tasks import Backoff
+from qim_store._runtime.threads import leave_to_parent
+from qim_store._write.batcher import CallOrder
+from qim_store._write.pipeline import FINISH_AT_CLOSE_S
+from qim_store._write.signals import DeliveryListener
+from qim_store.lsm._directory import Held
+
+# Opens the store for this guest, or raises Held. The stack closes it.
+OpenAsOwner = Callable[[Settings, "Guest", AsyncExitStack], Awaitable[Owner]]
+
+# Silence is counted in ticks, so that a pause of this process is not blamed on the owner.
+TICK_S = 1.0
+_FROZEN_TICKS = 5
+_STARTING_TICKS = 20  # for a holder of the lock that is not listening: it is recovering, or closing
+_HELD_ALONE_S = 0.5  # until then, the lock file may still name an earlier holder
+_PART_HELD_S = 3.0  # an owner that is starting locks a store's separate parts first
+_TOOL_WAITS_S = 1.0  # so that an application's handle becomes the owner, if there is one
+_AFTER_FAILURE_S = 0.25
+
+
+class Guest:
+    """The settings must have absolute paths. Without a `greeting`, call `open` first."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        asked: Terms,
+        open_as_owner: OpenAsOwner,
+        greeting: Greeting | None = None,
+    ) -> None:
+        self.settings = settings
+        self.terms = asked
+        self.listener: DeliveryListener | None = None
+        self.greeting = greeting  # the last owner's
+        self._open_as_owner = open_as_owner
+        self._directory = terms.directory_of(settings)
+        self._closing: asyncio.Task[None] | None = None
+        self._reset()
+        _guests.add(self)
+
+    def _reset(self) -> None:
+        """Set all that belongs to one process. A forked child links up at its first call."""
+        self.owner: Owner | None = None  # its own, once it has the lock
+        self.holder = "another process"
+        self.run_token = os.urandom(8)  # it changes when writes that weren't durable may be lost
+        self.call_order = CallOrder()
+        self._key_prefix, self._key_numbers = os.urandom(8).hex(), count()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._pending = Pending()
+        self.before_closing = AsyncExitStack()
+        self._ownership = AsyncExitStack()
+        self._link: Link | None = None
+        self._linking: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._silent_ticks = self._own_calls = 0
+        self._is_linking = self._is_locking = self._has_left = False
+        self._gave_up: Unavailable | None = None
+
+    async def open(self) -> Greeting:
+        """Join the owner, or else become it."""
+        self._loop = asyncio.get_running_loop()
+        try:
+            await self._link_up()
+        except BaseException:
+            await self.close()
+            raise
+        assert self.greeting is not None
+        return self.greeting
+
+    def hand_over(self) -> None:
+        """End, and leave the store that `open` has locked to a plain handle."""
+        _guests.discard(self)
+        self._stop_watching()
+        self._ownership.pop_all()
+
+    def check_usable(self) -> None:
+        if self._closing is not None:
+            raise StoreClosed("this store was closed; open it again")
+        if (loop := asyncio.get_running_loop()) is not self._loop:
+            if self._loop is not None:
+                raise wrong_loop()
+            self._loop = loop
+            self._link_up_soon()
+
+    def direct_owner(self) -> Owner | None:
+        """Its own Owner, if a call made there now would overtake none that went by the link."""
+        pending = self._pending
+        return self.owner if pending.channel is not None and not pending.untaken else None
+
+    def new_key(self) -> str:
+        return f"{self._key_prefix}{next(self._key_numbers):x}"
+
+    async def call(self, call: Call, effect: Effect) -> tuple[Raw, Request]:
+        """The call takes its place in the order before this first waits."""
+        if self._closing is not None:
+            raise StoreClosed("the store closed before this call began")
+        request = self._pending.submit(call, effect)
+        self._watch()
+        try:
+            return await request.future, request
+        finally:
+            self._pending.forget(request)
+
+    async def ask(self, asked: Terms) -> None:
+        """Change the terms, with this owner and with later ones."""
+        self.check_usable()
+        await self.call(Call(0, JOIN, Raw(encode(asked))), Effect.NONE)
+        self.terms = terms.later_terms(asked)
+
+    @contextmanager
+    def calling_own_stores(self) -> Iterator[None]:
+        self._own_calls += 1
+        try:
+            yield
+        finally:
+            self._own_calls -= 1
+
+    def give_way(self) -> None:
+        """For a tool: close the store, so that a handle with a Messenger can own it."""
+        if not self._is_linking and self._closing is None:
+            self.owner = None
+            self._link_up_soon()
+
+    async def close(self) -> None:
+        if self._closing is None:
+            if self._loop is not None and self._loop is not asyncio.get_running_loop():
+                if not self._loop.is_closed():
+                    raise wrong_loop()
+                self._loop = None  # its tasks are gone
+            self._closing = asyncio.create_task(self._close())
+        await asyncio.shield(self._closing)
+
+    async def _close(self) -> None:
+        pending, closed = self._pending, StoreClosed("the store was closed during this call")
+        async with self._ownership:
+            if self._loop is None:
+                return
+            await self.before_closing.aclose()
+            for request in list(pending.requests.values()):
+                if request.effect is Effect.NONE:
+                    pending.forget(request)
+                    pending.fail(request, closed)
+            if writes := [request.future for request in pending.requests.values()]:
+                await asyncio.wait(writes, timeout=FINISH_AT_CLOSE_S)
+            self._has_left = True
+            if self._linking is not None:
+                self._linking.cancel()
+                await asyncio.gather(self._linking, return_exceptions=True)
+            self._stop_watching()
+            self._hang_up()
+            pending.fail_older_than(0, closed)
+
+    # Finding an owner
+
+    def _link_up_soon(self) -> None:
+        if not (self._is_linking or self._has_left):
+            self._is_linking = True
+            self._linking = asyncio.create_task(self._link_up(), name="qim link", context=Context())
+
+    async def _link_up(self) -> None:
+        self._is_linking = True
+        self._watch()
+        try:
+            await self._let_go()
+            await self._try_until_linked()
+        finally:
+            self._is_linking = False
+
+    async def _let_go(self) -> None:
+        if self.owner is None:
+            async for _ in Backoff(0.001, 0.02, attempts=100):
+                if not self._own_calls:
+                    break
+            await self._ownership.aclose()
+            self._hang_up()
+
+    async def _try_until_linked(self) -> None:
+        is_new = self.greeting is None
+        lock_from_s = monotonic() + (_TOOL_WAITS_S if self.terms.is_tool and not is_new else 0)
+        refused_from_s = inf
+        async for _ in Backoff(0.002, 0.02):
+            trouble: QimError | None = self._gave_up
+            try:
+                if self.owner is None and trouble is None and monotonic() >= lock_from_s:
+                    await self._lock()
+            except StoreLocked as error:
+                grace_s = _PART_HELD_S
+                if isinstance(error, Held):
+                    self.holder, grace_s = error.holder, _HELD_ALONE_S if error.is_alone else inf
+                refused_from_s = (
+                    inf if grace_s is inf else min(refused_from_s, monotonic() + grace_s)
+                )
+                if monotonic() > refused_from_s:
+                    trouble = (StoreLocked if is_new else Unavailable)(str(error))
+            except QimError as error:
+                trouble = error  # another handle may yet succeed, such as one of a later version
+            try:
+                if not (is_new and trouble) and await self._join():
+                    return
+            except QimError as error:
+                trouble = error
+            if trouble is not None:
+                if is_new:
+                    raise trouble
+                self._pending.fail_older_than(TICK_S, trouble)
+                await asyncio.sleep(_AFTER_FAILURE_S)
+
+    async def _lock(self) -> None:
+        settings = self.settings
+        if self.greeting is not None:
+            settings = terms.for_taking_over(settings, self.greeting)
+        self._is_locking = True
+        try:
+            async with AsyncExitStack() as cleanup:
+                self.owner = await self._open_as_owner(settings, self, cleanup)
+                self._ownership.push_async_exit(cleanup.pop_all())
+        finally:
+            self._is_locking = False
+
+    async def _join(self) -> bool:
+        if self.owner is not None and self.greeting is None:  # it has no calls to pass on
+            self.greeting, self.terms = self.owner.greeting, terms.later_terms(self.terms)
+            return True
+        if (socket := self._connect()) is None:
+            return False
+        link = self._link = Link(socket, self._pending, self._report, self._ended)
+        try:
+            if (greeting := await link.greeting()) is None:
+                return False
+            self.holder = greeting.holder
+            terms.check(self.settings, self.terms, greeting, self.greeting)
+            if not await link.join(self.terms):
+                return False
+            self.greeting, self.terms = greeting, terms.later_terms(self.terms)
+            self._pending.attach(link.channel)
+            return True
+        finally:
+            if self._pending.channel is None:
+                self._hang_up()
+
+    def _connect(self) -> channel.Socket | None:
+        try:
+            if self.owner is None:
+                return channel.connect(self._directory)
+            # The calls that are waiting reach its own Owner as they would any other.
+            socket, other_end = channel.socket_pair()
+        except OSError as error:
+            kind = ConfigError if isinstance(error, PermissionError) else Unavailable
+            what = f"{self.holder} has {self._directory} open"
+            raise kind(f"{what}, and can't be reached: {error}") from error
+        self.owner.serve(other_end)
+        return socket
+
+    # The link
+
+    def _report(self, message: Delivered | TookOver) -> None:
+        if self.listener is None:
+            return
+        if isinstance(message, Delivered):
+            self.listener.delivered(message.entries)
+        else:
+            self.listener.took_over(message.shard)
+
+    def _ended(self, link: Link) -> None:
+        self._link, pending = None, self._pending
+        if pending.channel is None:
+            return
+        pending.detach(self.holder)
+        if not link.heard_goodbye:
+            self.run_token = os.urandom(8)
+            lost = Unavailable(f"{self.holder}, which had the store open, has stopped; try again")
+            for request in list(pending.requests.values()):
+                if request.call.name in store_calls.WRITES:  # it may build on what was lost
+                    pending.fail(request, lost)
+        self._link_up_soon()
+
+    def _hang_up(self) -> None:
+        if self._link is not None:
+            self._link.channel.hang_up()
+
+    # Noticing an owner that is frozen
+
+    def _watch(self) -> None:
+        if self._timer is None and self._loop is not None:
+            self._timer = self._loop.call_later(TICK_S, self._tick, context=Context())
+
+    def _stop_watching(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _tick(self) -> None:
+        link, pending, self._timer = self._link, self._pending, None
+        if pending.requests or self._is_linking:
+            self._watch()
+        if self._timer is None or self.owner is not None or not (link is None or link.is_silent()):
+            self._silent_ticks = 0
+        elif not self._is_locking:  # which is most of the time, while its own open is recovering
+            self._silent_ticks += 1
+            if self._silent_ticks >= (_STARTING_TICKS if link is None else _FROZEN_TICKS):
+                self._give_up()
+
+    def _give_up(self) -> None:
+        frozen = Unavailable(
+            f"{self.holder} has {self._directory} open, and does not answer. It may be stopped, "
+            "or its event loop may be blocked. Let it go on, or end it, and another takes over."
+        )
+        if self.greeting is None:
+            self._gave_up = frozen
+            self._hang_up()
+        elif self._pending.channel is not None:
+            self._hang_up()  # so that it takes no more of the writes
+            self._pending.fail_older_than(0, frozen)
+        else:
+            self._pending.fail_older_than(TICK_S, frozen)
+
+
+def _leave_links_to_parent() -> None:
+    for guest in list(_guests):
+        leave_to_parent(dict(vars(guest)))
+        guest._reset()
+
+
+_guests: weakref.WeakSet[Guest] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_leave_links_to_parent)

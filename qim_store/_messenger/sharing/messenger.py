@@ -1,0 +1,175 @@
+"""The Messenger of a guest. It passes each call whole to the owner, which may be its own by now."""
+
+import functools
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from contextlib import nullcontext, suppress
+from os import PathLike
+from typing import Any, Self
+
+from msgspec import Raw
+from msgspec.structs import asdict, replace
+
+from qim_store._base import checks
+from qim_store._base.errors import OutcomeUnknown, QimError
+from qim_store._base.results import SendAck
+from qim_store._formats import ids
+from qim_store._messenger.core import cannot_back_up_parts
+from qim_store._messenger.messenger import Messenger
+from qim_store._messenger.sending import message_list
+from qim_store._messenger.sharing import calls, link, terms
+from qim_store._messenger.sharing.calls import Effect, Method
+from qim_store._messenger.sharing.guest import Guest
+from qim_store._messenger.sharing.pending import Request, after_repeat
+from qim_store._messenger.sharing.performing import messenger_for
+from qim_store._messenger.sharing.protocol import Call, encode, error_from
+from qim_store._read.reader import page_limit
+from qim_store._rules.sending import Outgoing
+from qim_store._write.batcher import BATCH_MAX_BYTES
+from qim_store.lsm._backend import back_up
+from qim_store.lsm._directory import Directory
+from qim_store.lsm._os_disk import OsDisk
+
+_KEY = "client_message_id"
+
+
+class GuestMessenger(Messenger):
+    """The loop at the end of this file adds the calls that need no code of their own."""
+
+    def __init__(self, guest: Guest, tenant: int = 0, not_after_ms: int = 0) -> None:
+        self._guest = guest
+        self._tenant = tenant
+        self._not_after_ms = not_after_ms
+
+    async def send_many(self, messages: Iterable[Outgoing]) -> list[SendAck | QimError]:
+        self._guest.check_usable()
+        if (direct := self._direct()) is not None:
+            return await direct.send_many(messages)
+        waiting, answers = message_list(messages), list[SendAck | QimError]()
+        named = (own.conversation for own in waiting if isinstance(own, Outgoing))
+        keys = {(self._tenant, name) for name in named if isinstance(name, str)}
+        with self._guest.call_order.join(keys) as place:
+            await place.wait()
+            while len(answers) < len(waiting):
+                step = self._prepared(waiting[len(answers) : len(answers) + self._send_step])
+                if len(answers) + len(step) == len(waiting):
+                    place.leave()
+                answers += await self._send_some(step)
+        return answers
+
+    def tenant(self, tenant_id: int) -> Self:
+        return type(self)(self._guest, checks.identifier("tenant", tenant_id))
+
+    async def backup(self, path: str | PathLike[str]) -> None:
+        """It reads the files itself, so the copy has this process's paths and permissions."""
+        guest = self._guest
+        guest.check_usable()
+        target = checks.directory("path", path)
+        if terms.parts_of(guest.settings):
+            raise cannot_back_up_parts()
+        await back_up(
+            Directory(OsDisk(), terms.directory_of(guest.settings)), target, nullcontext()
+        )
+
+    async def close(self) -> None:
+        await self._guest.close()
+
+    def _survives_fork(self) -> bool:
+        return True
+
+    def _direct(self) -> Messenger | None:
+        owner = None if self._guest.call_order.last else self._guest.direct_owner()
+        if owner is None or owner.core is None:
+            return None
+        return messenger_for(owner.core, self._tenant, self._not_after_ms)
+
+    async def _forward(self, method: Method, given: dict[str, Any]) -> Any:
+        guest, is_send = self._guest, method.name == "send"
+        if is_send and given.get(_KEY) is None:
+            given[_KEY] = guest.new_key()  # so that it can be repeated
+        arguments = encode(method.parameters.prepared(given))
+        if guest.call_order.last and method.effect is not Effect.NONE:
+            with guest.call_order.join(self._order_keys(given)) as place:
+                await place.wait()
+        try:
+            result, request = await self._call(method, arguments)
+        except OutcomeUnknown as error:
+            error.client_message_id = given.get(_KEY)
+            raise
+        return _as_first_attempt(result, request, set()) if is_send else result
+
+    async def _call(self, method: Method, arguments: bytes) -> tuple[Any, Request]:
+        call = Call(0, method.name, Raw(arguments), self._tenant, self._not_after_ms)
+        call.page_limit_bytes = page_limit.get()
+        result, request = await self._guest.call(call, method.effect)
+        return link.decoded(method.decode_result, result, self._guest.holder), request
+
+    def _order_keys(self, given: dict[str, Any]) -> list[Hashable]:
+        conversation = given.get("conversation")
+        if "group_id" in given:
+            with suppress(QimError):  # the owner refuses it
+                conversation = ids.group(given["group_id"])
+        return [(self._tenant, conversation)] if isinstance(conversation, str) else []
+
+    def _prepared(self, messages: list[Outgoing]) -> list[tuple[Any, Raw] | QimError]:
+        """As many as fit in one batch: each one's key and encoded arguments, or its error."""
+        step, size = list[tuple[Any, Raw] | QimError](), 0
+        for message in messages:
+            try:
+                if not isinstance(message, Outgoing):
+                    raise checks.wrong_type("each message", "a qim_store.Outgoing", message)
+                if (given := asdict(message))[_KEY] is None:
+                    given[_KEY] = self._guest.new_key()
+                step.append((given[_KEY], encoded := Raw(encode(calls.OUTGOING.prepared(given)))))
+                size += len(encoded)
+            except QimError as error:
+                step.append(error.with_traceback(None))
+            if size >= BATCH_MAX_BYTES:
+                break
+        return step
+
+    async def _send_some(self, step: list[tuple[Any, Raw] | QimError]) -> list[SendAck | QimError]:
+        sent = [entry for entry in step if isinstance(entry, tuple)]
+        answers: list[Any]
+        try:
+            arguments = encode({"messages": [encoded for _, encoded in sent]})
+            answers, request = await self._call(calls.method("send_many"), arguments)
+        except QimError as error:
+            answers = [type(error)(str(error)) for _ in sent]
+        else:
+            seen = set[str]()
+            for index, answer in enumerate(answers):
+                if isinstance(answer, SendAck):
+                    answers[index] = _as_first_attempt(answer, request, seen)
+                else:
+                    failure = error_from(answer)
+                    answers[index] = after_repeat(failure) if request.was_repeated else failure
+        for (key, _), answer in zip(sent, answers, strict=True):
+            if isinstance(answer, OutcomeUnknown):
+                answer.client_message_id = key
+        rest = iter(answers)
+        return [next(rest) if isinstance(entry, tuple) else entry for entry in step]
+
+
+def _as_first_attempt(ack: SendAck, request: Request, seen: set[str]) -> SendAck:
+    """A send is no duplicate just because an earlier owner stored it during this same call."""
+    if not request.was_repeated or ack.message_id in seen:
+        return ack
+    seen.add(ack.message_id)
+    is_new = bytes.fromhex(ack.message_id) >= (request.next_id or b"")
+    return replace(ack, duplicate=False) if is_new else ack
+
+
+def _forwarded(name: str) -> Callable[..., Awaitable[Any]]:
+    @functools.wraps(getattr(Messenger, name))
+    async def call(self: GuestMessenger, /, *args: Any, **kwargs: Any) -> Any:
+        self._guest.check_usable()
+        if (direct := self._direct()) is not None:
+            return await getattr(direct, name)(*args, **kwargs)
+        method = calls.method(name)
+        return await self._forward(method, method.parameters.by_name(args, kwargs))
+
+    return call
+
+
+for _name in calls.METHOD_NAMES - vars(GuestMessenger).keys():
+    setattr(GuestMessenger, _name, _forwarded(_name))

@@ -1,0 +1,80 @@
+"""How the calls of the storage contracts travel to the owner. It follows from their signatures."""
+
+import inspect
+from array import array
+from collections.abc import Awaitable, Callable
+from functools import cache
+from typing import Any, get_type_hints
+
+from msgspec import Raw, defstruct, msgpack
+from msgspec.structs import astuple
+
+from qim_store._storage.stores import Stores
+from qim_store.contracts import (
+    CommitLog,
+    MailboxStore,
+    MessageStore,
+    SessionStore,
+    ShardRegistry,
+)
+
+CONTRACTS: dict[str, Any] = {  # by the field of Stores
+    "mailboxes": MailboxStore,
+    "messages": MessageStore,
+    "sessions": SessionStore,
+    "log": CommitLog,
+    "registry": ShardRegistry,
+}
+# The other methods that have a default work through these and the abstract ones.
+_OPTIONAL = {
+    *("messages.list_claims", "messages.erase_claims", "messages.carry_sequences"),
+    *("log.read_undelivered", "log.durable_end"),
+    *(f"{part}.barrier" for part in CONTRACTS),
+}
+NAMES = frozenset(_OPTIONAL).union(
+    f"{part}.{name}" for part, kind in CONTRACTS.items() for name in kind.__abstractmethods__
+)
+_READS = {
+    *("load", "unpublished", "heads", "get", "scan", "transitions", "members_at", "notes"),
+    *("list_transitions", "list_conversations", "list_notes", "list_claims", "list_mailboxes"),
+    *("dispatch_progress", "lane_watermarks", "range_scan", "checkpoint", "conversations"),
+    *("read_positions", "read", "read_undelivered", "bounds", "stretch_token", "leases", "fact"),
+}
+WRITES = frozenset(name for name in NAMES if name.partition(".")[2] not in _READS)
+
+_encode = msgpack.Encoder(enc_hook=list).encode  # for an array, or a view of a dict
+
+
+def _decoder(kind: Any) -> Callable[[bytes | Raw], Any]:
+    return msgpack.Decoder(kind, dec_hook=lambda _, users: array("Q", users)).decode
+
+
+class StoreMethod:
+    def __init__(self, name: str) -> None:
+        self._part, _, self._name = name.partition(".")
+        function = getattr(CONTRACTS[self._part], self._name)
+        types = get_type_hints(function)
+        parameters = list(inspect.signature(function).parameters.values())[1:]
+        self._keywords = [own.name for own in parameters if own.kind is own.KEYWORD_ONLY]
+        self._positional = len(parameters) - len(self._keywords)
+        fields: list[Any] = [
+            (own.name, types[own.name], *(() if own.default is own.empty else (own.default,)))
+            for own in parameters
+        ]
+        self._arguments = defstruct("Arguments", fields, array_like=True)
+        self._decode_arguments = _decoder(self._arguments)
+        self.decode_result = _decoder(types["return"])
+
+    def on(self, stores: Stores) -> Callable[..., Awaitable[Any]]:
+        return getattr(getattr(stores, self._part), self._name)  # type: ignore[no-any-return]
+
+    def encode_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+        return _encode(self._arguments(*args, **kwargs))
+
+    async def perform(self, stores: Stores, arguments: Raw) -> bytes:
+        values = astuple(self._decode_arguments(arguments))
+        keywords = dict(zip(self._keywords, values[self._positional :], strict=True))
+        return _encode(await self.on(stores)(*values[: self._positional], **keywords))
+
+
+method = cache(StoreMethod)
