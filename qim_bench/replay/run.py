@@ -11,6 +11,7 @@ from rich.progress import Progress
 import qim_store
 from qim_bench.mailboxes import read_messages
 from qim_bench.replay.trace import Row
+from qim_store._messenger.sharing.opening import core_for_reading
 from qim_store._tools.reporting import CommandError, explain
 
 MAILBOX_MAX_ENTRIES = 2_000_000  # the highest cap that `open` takes
@@ -107,7 +108,7 @@ async def run(
     except qim_store.NotFound:
         im = await opening(mailbox_max_entries=MAILBOX_MAX_ENTRIES, mailbox_retention=None)
     async with im:
-        cap = im._core.retention.mailbox_max_entries
+        cap = (await core_for_reading(im)).retention.mailbox_max_entries
         _check_room(plan, cap, "replay into a new store, or raise its mailbox_max_entries")
         with progress:
             started = time.perf_counter()

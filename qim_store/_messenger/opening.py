@@ -22,7 +22,6 @@ from qim_store._messenger.options import (
     StoreOptions,
     settings,
 )
-from qim_store._messenger.sharing import opening as sharing
 from qim_store._storage import seal
 from qim_store._storage.stores import Stores, registry_of
 from qim_store._storage.timekeeping import Timekeeping, resume_time
@@ -85,6 +84,8 @@ async def open_messenger(
 ) -> Messenger:
     checked = settings(url, options)
     if checked.url.scheme == "lsm":
+        from qim_store._messenger.sharing import opening as sharing  # it imports the backend
+
         return await sharing.open_messenger(checked, page_max_body_bytes)
     async with AsyncExitStack() as cleanup:
         core = await Core.start(await open_stores(checked, cleanup), checked, cleanup)
@@ -96,8 +97,11 @@ async def open_for_tool(
     settings: Settings, cleanup: AsyncExitStack, admit: Admit = seal.check_writable
 ) -> Stores:
     """The stores, for a tool that may run while applications have them open."""
-    opening = sharing.open_for_tool if settings.url.scheme == "lsm" else open_stores
-    return await opening(settings, cleanup, admit)
+    if settings.url.scheme != "lsm":
+        return await open_stores(settings, cleanup, admit)
+    from qim_store._messenger.sharing import opening as sharing
+
+    return await sharing.open_for_tool(settings, cleanup, admit)
 
 
 async def open_for_reading(settings: Settings, cleanup: AsyncExitStack) -> Stores:

@@ -14,7 +14,7 @@ from qim_store._messenger.core import Core
 from qim_store._messenger.messenger import Messenger
 from qim_store._messenger.options import Options
 from qim_store._messenger.sharing.messenger import GuestMessenger
-from qim_store._messenger.sharing.opening import reading_core
+from qim_store._messenger.sharing.opening import core_for_reading
 from qim_store._read import unread
 from qim_store._read.reader import page_limit
 from qim_store._rules.commands import Sent
@@ -75,10 +75,7 @@ class Host:
         async with AsyncExitStack() as cleanup:
             messenger = await opening.open_messenger(url, own, page_max_body_bytes)
             cleanup.push_async_callback(messenger.close)
-            if isinstance(messenger, GuestMessenger):
-                core = await reading_core(messenger._guest)
-            else:
-                core = messenger._core
+            core = await core_for_reading(messenger)
             if (id_type := core.names.id_type) is not int:
                 raise ConfigError(
                     f"this store has ids={id_type.__name__}, and the servers take only int ids; "

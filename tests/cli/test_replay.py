@@ -160,10 +160,10 @@ def test_a_file_error_is_one_line(qim, tmp_path, name, cause):
 
 
 def test_a_store_error_is_one_line(qim, trace, store):
-    with qim_store.open_blocking(store):
+    with qim_store.open_blocking(store, ids=str):
         result = qim("replay", trace, "--store", store, "--json")
     assert (result.status, result.out, result.err.count("\n")) == (2, "", 1)
-    assert "STORE_LOCKED" in result.err
+    assert "CONFIG_ERROR" in result.err
 
 
 @pytest.mark.skipif(not COLLEGE_MESSAGES, reason="QIM_TEST_COLLEGEMSG is not set")

@@ -7,6 +7,8 @@ import random
 import time
 from contextlib import ExitStack
 
+from qim_store._messenger.sharing import opening
+from qim_store._messenger.sharing.owner import Owner
 from qim_store._rules import views
 from qim_store.lsm import _backend
 from tests.durability.scheduler import VirtualLoop
@@ -35,6 +37,9 @@ def simulate(disk, main, *, complaints=None):
     with ExitStack() as undo:
         for owner, name, value in (
             (_backend, "OsDisk", lambda: disk),
+            # A simulated disk has no sockets, and a real thread would upset the schedule.
+            (opening, "in_thread", _at_once),
+            (Owner, "listen", lambda owner: _at_once(lambda: owner)),
             # The audit counts mailbox entries, so a page must show each of them.
             (views, "without_superseded_edits", lambda entries: range(len(entries))),
             (os, "urandom", disk.rng.randbytes),
@@ -55,6 +60,10 @@ def simulate(disk, main, *, complaints=None):
         else:
             complaints += logged
         return result, disk.image()
+
+
+async def _at_once(job):
+    return job()
 
 
 def _kill(loop, disk):

@@ -101,7 +101,7 @@ async def write(path, copy):
         with suppress(qim_store.OutcomeUnknown):
             await im.send(1, direct(1, 3), "not published", client_message_id="a2")
         await engine_of(im).barrier()
-        shutil.copytree(path, copy, ignore=shutil.ignore_patterns("LOCK"))
+        shutil.copytree(path, copy, ignore=shutil.ignore_patterns("LOCK", "SOCKET"))
     retries = [
         (1, direct(1, 3), "in a run, not delivered", "a3"),
         (1, direct(1, 3), "not published", "a2"),

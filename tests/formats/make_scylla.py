@@ -47,7 +47,7 @@ async def write(url, session, log):
         with suppress(qim_store.OutcomeUnknown):
             await im.send(*staged[:3], client_message_id=staged[3])
     cells.save(session, FIXTURE / "keyspace.json.gz")
-    shutil.copytree(log, FIXTURE / "log", ignore=shutil.ignore_patterns("LOCK"))
+    shutil.copytree(log, FIXTURE / "log", ignore=shutil.ignore_patterns("LOCK", "SOCKET"))
     retries = [(1, direct(1, 2), "héllo 你好", "a1"), staged]
     async with qim_store.open(url, clock=Clock(NOW), **options) as im:
         content = await read_everything(im, cursors, retries)

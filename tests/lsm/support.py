@@ -2,11 +2,13 @@
 
 import asyncio
 import functools
+import shutil
 import struct
 import subprocess
 import sys
 import textwrap
 from contextlib import suppress
+from pathlib import Path
 from urllib.parse import quote
 
 import lz4.block
@@ -67,6 +69,10 @@ def finish(child):
     return output
 
 
+def copy_as_if_killed(store, target):
+    shutil.copytree(store, target, ignore=shutil.ignore_patterns("SOCKET"))
+
+
 def disk_bytes(path):
     total = 0
     for file in path.iterdir():
@@ -80,7 +86,7 @@ def disk_bytes(path):
 def stored_bytes(path):
     """All that a store's files hold, with each block of a run also as it is before compression."""
     parts = []
-    for file in path.iterdir():
+    for file in filter(Path.is_file, path.iterdir()):
         data = b""
         with suppress(FileNotFoundError):  # a merge has replaced it
             parts.append(data := file.read_bytes())

@@ -4,7 +4,6 @@ import asyncio
 import errno
 import json
 import os
-import shutil
 
 import pytest
 
@@ -21,7 +20,17 @@ from qim_store import (
     group,
 )
 from qim_store.lsm._os_disk import OsDisk, OsFile
-from tests.lsm.support import TINY, engine_of, finish, in_a_loop, python, texts, until, url_of
+from tests.lsm.support import (
+    TINY,
+    copy_as_if_killed,
+    engine_of,
+    finish,
+    in_a_loop,
+    python,
+    texts,
+    until,
+    url_of,
+)
 from tests.lsm.test_processes import SEND_FOR_EVER
 
 
@@ -279,7 +288,7 @@ def test_check_sees_a_flip_anywhere(store, qim):
 def test_check_reads_the_log_of_a_store_that_was_not_closed(tmp_path, qim):
     with qim_store.open_blocking(url_of(tmp_path / "store")) as im:
         im.send(1, direct(1, 2), "only in the log")
-        shutil.copytree(tmp_path / "store", tmp_path / "crashed")
+        copy_as_if_killed(tmp_path / "store", tmp_path / "crashed")
     assert qim("check", tmp_path / "crashed")[0] == 0
     (log,) = (tmp_path / "crashed").glob("*.wal")
     flip(log, 30)

@@ -2,14 +2,13 @@
 
 import asyncio
 import os
-import shutil
 from contextlib import ExitStack
 
 import pytest
 
 import qim_store
 from qim_store import StoreLocked, direct
-from tests.lsm.support import finish, python, url_of
+from tests.lsm.support import copy_as_if_killed, finish, python, url_of
 
 TRY_TO_LOCK = """
     async def main():
@@ -54,7 +53,7 @@ def test_a_second_lock_in_one_process_names_the_holder(tmp_path):
 
 def test_copying_the_files_leaves_the_lock_held(tmp_path):
     with qim_store.open_blocking(url_of(tmp_path / "store")):
-        shutil.copytree(tmp_path / "store", tmp_path / "copy", ignore=lambda *_: ["SOCKET"])
+        copy_as_if_killed(tmp_path / "store", tmp_path / "copy")
         assert finish(python(TRY_TO_LOCK, url_of(tmp_path / "store"))).startswith("lost")
         assert finish(python(TRY_TO_LOCK, url_of(tmp_path / "copy"))).startswith("won")
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 import threading
 from array import array
 
@@ -23,7 +22,7 @@ from qim_store.lsm import _catalog, _manifest
 from qim_store.lsm._directory import Directory, run_name
 from qim_store.lsm._os_disk import OsDisk, Threads
 from qim_store.lsm._version import Memtable, Tree
-from tests.lsm.support import engine_of, in_a_loop, texts, until, url_of
+from tests.lsm.support import copy_as_if_killed, engine_of, in_a_loop, texts, until, url_of
 
 CHAT = direct(1, 2)
 
@@ -63,7 +62,7 @@ async def test_running_out_of_memory_after_a_manifest_removes_no_run(tmp_path, m
             patch.setattr(_catalog, "Version", starved)
             with pytest.raises(Unavailable):
                 await engine_of(im).flush()
-        shutil.copytree(tmp_path / "store", tmp_path / "killed")
+        copy_as_if_killed(tmp_path / "store", tmp_path / "killed")
     async with qim_store.open(url_of(tmp_path / "killed")) as im:
         assert await texts(im, 2) == ["kept"]
 

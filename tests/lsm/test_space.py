@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-import shutil
 from array import array
 from datetime import timedelta
 
@@ -10,10 +9,20 @@ import pytest
 
 import qim_store
 from qim_store import CursorExpired, Delivery, MailboxRangeQuery, Outgoing, direct
+from qim_store._write import pipeline
 from qim_store.lsm import _keys
 from qim_store.lsm._version import Tree
 from qim_store.testing._harness import Clock
-from tests.lsm.support import disk_bytes, engine_of, in_a_loop, stored_bytes, texts, until, url_of
+from tests.lsm.support import (
+    copy_as_if_killed,
+    disk_bytes,
+    engine_of,
+    in_a_loop,
+    stored_bytes,
+    texts,
+    until,
+    url_of,
+)
 
 SMALL = "memtable_size=64KiB&tidy_interval_ms=20"
 noise = random.Random(0).randbytes  # it doesn't compress, so sizes mean what they say
@@ -155,7 +164,7 @@ async def test_recalled_bodies_leave_a_copy_too(tmp_path, how):
         await engine_of(im).tidy()
         await im.recall(1, direct(1, 2), 1)
         if how == "crash":
-            shutil.copytree(tmp_path / "store", tmp_path / "copy")
+            copy_as_if_killed(tmp_path / "store", tmp_path / "copy")
         else:
             await im.backup(tmp_path / "copy")
     async with qim_store.open(url_of(tmp_path / "copy")) as im:
@@ -203,7 +212,9 @@ async def test_a_tombstone_stays_while_an_older_run_holds_its_key(tmp_path):
 
 
 @in_a_loop
-async def test_disk_use_levels_off_under_steady_traffic(tmp_path):
+async def test_disk_use_levels_off_under_steady_traffic(tmp_path, monkeypatch):
+    # At each step, so that what lingers doesn't depend on the machine's speed.
+    monkeypatch.setattr(pipeline, "HOUSEKEEPING_EVERY_S", 0.005)
     clock, short = Clock(), timedelta(minutes=5)
     options = {"clock": clock, "mailbox_retention": short, "dedup_window": short}
     options["changes_retention"] = short

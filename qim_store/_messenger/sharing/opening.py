@@ -57,8 +57,11 @@ async def open_for_tool(settings: Settings, cleanup: AsyncExitStack, admit: Admi
     return stores
 
 
-async def reading_core(guest: Guest) -> Core:
-    """For a server that is a guest: a Core that reads the owner's stores. The guest closes it."""
+async def core_for_reading(messenger: Messenger) -> Core:
+    """The handle's own Core. For a guest, a new one on the owner's stores, which closes with it."""
+    if not isinstance(messenger, GuestMessenger):
+        return messenger._core
+    guest = messenger._guest
     assert guest.greeting is not None
     settings = replace(for_reopening(guest.settings), workers=False)
     stores = stores_of(guest, guest.greeting)
