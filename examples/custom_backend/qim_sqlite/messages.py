@@ -16,6 +16,7 @@ from qim_store.contracts import (
 from qim_store.contracts.toolkit import (
     check_keys,
     check_scan,
+    claim_prefix,
     decode_page_position,
     decode_page_token,
     encode_page_token,
@@ -108,6 +109,13 @@ class SqliteMessages(MessageStore):
             return unchanged
 
         return await self.backend.write(lambda db: [swap(db, *each) for each in swaps])
+
+    async def erase_claims(self, tenant, sender):
+        prefix = claim_prefix(tenant, sender)
+        sql = "DELETE FROM claims WHERE key > ? AND key < ?"
+        await self.backend.write(
+            lambda db: db.execute(sql, (prefix, prefix + b"\xff" * 256)).close()
+        )
 
     async def list_conversations(self, page_token, limit):
         return await self._list("heads", page_token, limit)
