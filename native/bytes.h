@@ -103,12 +103,19 @@ static inline void write_bytes(buffer *out, slice data) {
     out->len += data.len;
 }
 
+/* Needs room for VARINT_MAX_BYTES. Returns where the number ends. */
+static inline uint8_t *store_varint(uint8_t *at, uint64_t value) {
+    for (; value >= 0x4000; value >>= 7) *at++ = (uint8_t)(value | 0x80);
+    /* Whether one byte is left or two can't be predicted, so this has no branch. */
+    size_t has_two = value >= 0x80;
+    at[0] = (uint8_t)(value | has_two << 7);
+    at[1] = (uint8_t)(value >> 7);
+    return at + 1 + has_two;
+}
+
 static inline void write_varint(buffer *out, uint64_t value) {
     if (!buffer_reserve(out, VARINT_MAX_BYTES)) return;
-    uint8_t *at = out->data + out->len;
-    for (; value >= 0x80; value >>= 7) *at++ = (uint8_t)(value | 0x80);
-    *at++ = (uint8_t)value;
-    out->len = (size_t)(at - out->data);
+    out->len = (size_t)(store_varint(out->data + out->len, value) - out->data);
 }
 
 #endif

@@ -55,7 +55,10 @@ uint64_t postings_encode(const postings *list, buffer *value) {
     size_t count = postings_count(list);
     value->len = 0;
     write_varint(value, list->floor);
+    if (value->failed || !buffer_reserve(value, VARINT_MAX_BYTES * count)) return 0;
+    uint8_t *at = value->data + value->len;
     for (size_t i = 1; i < count; i++)
-        write_varint(value, postings_at(list, i - 1) - postings_at(list, i));
+        at = store_varint(at, postings_at(list, i - 1) - postings_at(list, i));
+    value->len = (size_t)(at - value->data);
     return count ? postings_at(list, 0) : 0;
 }

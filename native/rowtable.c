@@ -191,8 +191,12 @@ const void **rowtable_sorted(const rowtable *table) {
     if (!nodes) return NULL;
     size_t count = 0;
     if (table->ordered) {
-        for (const row_node *node = table->first[0]; node; node = node->next[0])
-            nodes[count++] = node;
+        /* Each step waits for memory, so a walk from both ends takes half the time. */
+        const row_node *low = table->first[0], *high = table->last[0];
+        for (; 2 * count < table->count; count++, low = low->next[0], high = high->previous) {
+            nodes[count] = low;
+            nodes[table->count - 1 - count] = high;
+        }
         return nodes;
     }
     for (size_t i = 0; i < table->slot_count; i++)

@@ -17,7 +17,7 @@ from qim_store._native import lib
 from qim_store.contracts.toolkit import KIB, MIB
 from qim_store.lsm import _policy
 from qim_store.lsm._catalog import Catalog, Change, ManifestInDoubt
-from qim_store.lsm._disk import Workers, lacks_room
+from qim_store.lsm._disk import Workers, answer, lacks_room
 from qim_store.lsm._merge import Merge
 from qim_store.lsm._version import Memtable, Run, Tree
 
@@ -46,6 +46,7 @@ class Maintenance:
         self._busy: set[Run] = set()
         self._awaited: Sequence[Tree] = ()  # no merge starts there, so that their runs come free
         self._stopped = False
+        self._closing: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._done = Counter(dict.fromkeys(_COUNTED, 0))
 
     def figures(self) -> dict[str, int]:
@@ -154,6 +155,7 @@ class Maintenance:
     async def stop(self) -> None:
         """A flush under way finishes, and merges are abandoned."""
         self._stopped = True
+        answer(self._closing, None, None)
         await self.idle()
 
     async def flush(self, memtable: Memtable, next_wal: int) -> None:
@@ -167,7 +169,8 @@ class Maintenance:
         async def job() -> None:
             waiting = deque(merges.values())
             writing = [self._flusher.run(partial(_write_runs, waiting.popleft))]
-            if self._stopped:  # the store is closing, so the thread for merges is free to help
+            await asyncio.wait([*writing, self._closing], return_when=asyncio.FIRST_COMPLETED)
+            if self._closing.done() and waiting:  # the thread for merges is free to help
                 writing.append(self._merger.run(partial(_write_runs, waiting.pop)))
             # Both must end before a failure is raised, since that removes their files.
             for error in filter(None, await asyncio.gather(*writing, return_exceptions=True)):

@@ -183,13 +183,16 @@ class Names:
         await self.fix_type()
         if self.id_type is int:
             return
-        if self._store.backend.exclusive:
+        if is_exclusive := self._store.backend.exclusive:
             to_check = [pair for pair in expected.items() if self._names.get(pair[0]) != pair[1]]
         else:
             to_check = [(notes.ID_TYPE, self._note), *expected.items()]
         async for step in steps(to_check):
             wanted = dict(step)
-            holders = dict(zip(wanted, await self._read(list(wanted)), strict=True))
+            # With no sync to save, adding a note that may exist costs no more than reading it.
+            read = [key for key in wanted if sync or not is_exclusive or key not in stored]
+            holders: dict[bytes, bytes | None] = dict.fromkeys(wanted)
+            holders.update(zip(read, await self._read(read), strict=True))
             free = [key for key, holder in holders.items() if holder is None]
             if any(key in self._names for key in free):  # a server has lost its last writes
                 self._forget()
