@@ -21,7 +21,10 @@ ENGINES = {
 }
 CQL_PEER = "cql:inserts"
 POSTGRES_PEER = "postgres:tables"
-SQLITE_CHAT_PEERS = ("sqlite:each", "sqlite:batched")
+SQLITE_LOCK_FILE_PEER = "sqlite:flock"
+_SQLITE_ALONE = ("sqlite:each", "sqlite:batched")
+_SQLITE_SHARED = ("sqlite:shared", SQLITE_LOCK_FILE_PEER)
+SQLITE_CHAT_PEERS = (*_SQLITE_ALONE, *_SQLITE_SHARED)
 
 _ON_DISK = tuple(
     f"{e}:{layout}" for e in ("sqlite", "rocksdb", "lmdb") for layout in ("copy", "ref")
@@ -29,7 +32,7 @@ _ON_DISK = tuple(
 _MAILBOX = (*_ON_DISK, "redis:copy", "redis:ref", CQL_PEER)
 _CHAT = ("sqlite:batched", POSTGRES_PEER)
 _LONE = ("sqlite:each", POSTGRES_PEER)
-_CONCURRENT = (*SQLITE_CHAT_PEERS, POSTGRES_PEER)
+_CONCURRENT = (*_SQLITE_ALONE, POSTGRES_PEER)
 
 
 def engine_of(peer: str) -> str:
@@ -51,6 +54,8 @@ class Workload(NamedTuple):
     long_cap_peers: tuple[str, ...] = ("rocksdb:ref", *_CHAT)  # the strongest ones
     preloaded: bool = False  # it reads the shared data that one `load_only` job wrote
     needs_files: bool = False
+    needs_sharing: bool = False  # several processes open the store
+    needs_owner: bool = False  # one of those runs the engine for the rest
     function: str | None = None  # in the module, if it has another name than the workload
     arguments: Mapping[str, object] = {}
     variant_of: str | None = None  # the workload that its cost is compared with
@@ -138,4 +143,17 @@ WORKLOADS = {
     ),
     "badge": _badge(500),
     "badge-large": _badge(50_000, variant_of="badge"),
+    "processes": Workload(
+        "chat.processes",
+        _SQLITE_SHARED,
+        (Figure("Four processes that send and sync", "steps", "send and a sync"),),
+        long_cap_peers=_SQLITE_SHARED,
+        needs_sharing=True,
+    ),
+    "takeover": Workload(
+        "chat.processes",
+        (),
+        (Figure("Service after the owner is killed", "takeovers", "takeover"),),
+        needs_owner=True,
+    ),
 }

@@ -17,6 +17,7 @@ from qim_bench.bench.catalog import (
     POSTGRES_PEER,
     SQLITE_CHAT_PEERS,
     WORKLOADS,
+    Workload,
     engine_of,
 )
 from qim_store._tools.reporting import CommandError
@@ -45,6 +46,13 @@ class Contender(NamedTuple):
     @property
     def has_log(self) -> bool:
         return self.url is None or self.url.scheme != "scylla" or "log" in self.parts
+
+    @property
+    def can_be_shared(self) -> bool:
+        """Processes share an lsm:// directory only as a whole store, and not as a part of one."""
+        if self.url is not None and self.url.scheme == "memory":
+            return False
+        return not any(part.scheme in _EMBEDDED for part in self.parts.values())
 
     @contextmanager
     def scratch(self, *, with_parts: bool = False) -> Iterator[scratch.Scratch]:
@@ -136,21 +144,29 @@ def _suits(peer: str, stores: Sequence[StoreUrl]) -> bool:
 
 def able_to_run(workload: str, contenders: Sequence[Contender]) -> list[Contender]:
     spec = WORKLOADS[workload]
-    able = [c for c in contenders if c.url is not None or c.name in spec.peers]
-    if spec.needs_log:
-        return [c for c in able if c.has_log]
-    if spec.needs_files:
-        return [c for c in able if sys.platform == "linux" and (c.url is None or c.home)]
-    return able
+    entered = [c for c in contenders if c.url is not None or c.name in spec.peers]
+    return [c for c in entered if _unmet_need(spec, c) is None]
 
 
 def left_out(workloads: Sequence[str], contenders: Sequence[Contender]) -> Iterator[str]:
     """A note for each store that can't run one of the workloads."""
     for name in workloads:
-        need = "--log" if WORKLOADS[name].needs_log else "files to drop from Linux's page cache"
         for contender in contenders:
-            if contender.url is not None and contender not in able_to_run(name, contenders):
+            if contender.url is not None and (need := _unmet_need(WORKLOADS[name], contender)):
                 yield f"{name} leaves out {contender.name}: it needs {need}."
+
+
+def _unmet_need(spec: Workload, contender: Contender) -> str | None:
+    is_on_disk = contender.url is None or contender.home is not None
+    if spec.needs_owner and not is_on_disk:
+        return "an lsm:// store"
+    if spec.needs_log and not contender.has_log:
+        return "--log"
+    if spec.needs_files and not (is_on_disk and sys.platform == "linux"):
+        return "files to drop from Linux's page cache"
+    if spec.needs_sharing and not contender.can_be_shared:
+        return "a store that several processes can open"
+    return None
 
 
 async def _durability(url: str, parts: Mapping[str, str]) -> str:

@@ -84,6 +84,13 @@ class Job(Struct, frozen=True, kw_only=True):
         return [path for path in self.path.rglob("*") if path.is_file()]
 
 
+class Outage(Struct):
+    """One kill of a store's owner."""
+
+    unflushed_mib: float  # what its memtables held
+    ms: float
+
+
 class Sample(Struct, kw_only=True):
     """One round's figures for one row of the results."""
 
@@ -97,6 +104,7 @@ class Sample(Struct, kw_only=True):
     conditional_writes: float | None = None  # for each counted operation
     share_written: float = 1  # below 1 if the time cap stopped it
     entries_checked: int = 0
+    outages: list[Outage] = []
 
 
 # By workload and contender; then by round; then by figure.

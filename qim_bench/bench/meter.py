@@ -56,6 +56,10 @@ class Meter:
         if pid is not None:
             self._server_kib = _high_water_kib(str(pid)) or 0
 
+    @property
+    def peak_mib(self) -> float:
+        return (max(0, self._peak_kib - self._baseline_kib) + self._server_kib) / 1024
+
     def sample_of_calls(self, latencies_s: Sequence[float]) -> Sample:
         """The rate is one over the mean latency, so the time between calls does not count."""
         return self.sample(len(latencies_s), latencies_s, sum(latencies_s))
@@ -71,7 +75,7 @@ class Meter:
             per_second=count / seconds,
             p50_ms=p50_s * 1e3,
             p99_ms=p99_s * 1e3,
-            peak_mib=(max(0, self._peak_kib - self._baseline_kib) + self._server_kib) / 1024,
+            peak_mib=self.peak_mib,
         )
 
 

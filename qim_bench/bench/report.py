@@ -156,6 +156,12 @@ def as_text(
             if row.conditional_writes is not None:
                 count = number(row.conditional_writes)
                 caption += f" Conditional writes for each, on {row.contender}: {count}."
+            if outages := [outage for sample in row.rounds for outage in sample.outages]:
+                worst = max(outages, key=lambda outage: outage.ms)
+                caption += (
+                    f" Worst of {len(outages)} on {row.contender}: {number(worst.ms)} ms,"
+                    f" with {worst.unflushed_mib:.1f} MiB unflushed."
+                )
         yield Text(printable(caption) + "\n", "dim")
     durability = Table("Contender", "Durability", box=None, pad_edge=False)
     for contender in contenders:

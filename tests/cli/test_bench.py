@@ -44,7 +44,8 @@ def no_redis(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
 
 
-@pytest.mark.parametrize("workload", WORKLOADS)
+# test_bench_processes.py runs the other two.
+@pytest.mark.parametrize("workload", [w for w in WORKLOADS if w not in ("processes", "takeover")])
 def test_each_workload_runs_on_a_store_and_its_peers(bench, lsm, no_redis, workload):
     result, saved = bench("--store", lsm, "--peers", "--workload", workload, "--in-process")
     assert result.status == 0, result.err

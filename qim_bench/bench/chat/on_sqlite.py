@@ -27,9 +27,13 @@ from qim_bench.bench.chat.subject import (
 )
 
 _CACHE_KIB = 1 << 20
+_BUSY_TIMEOUT_S = 60
+
+_ALONE = "PRAGMA locking_mode=EXCLUSIVE;"
+# Another process's commit empties this one's page cache. Mapped pages need not be read again.
+_SHARED = f"PRAGMA mmap_size={_CACHE_KIB * 1024};"
 
 _SCHEMA = f"""
-    PRAGMA locking_mode=EXCLUSIVE;
     PRAGMA journal_mode=WAL;
     PRAGMA synchronous=FULL;
     PRAGMA secure_delete=OFF;
@@ -51,6 +55,7 @@ _SCHEMA = f"""
         user INT, message INT, PRIMARY KEY(user, message)
     ) WITHOUT ROWID;
 """
+_LAST_ID = "SELECT coalesce(max(id), 0) FROM messages"
 # All that a send must know, in one statement. A direct chat's members are in its number.
 _LOOK_UP = """
     SELECT (SELECT message FROM keys WHERE sender=?1 AND key=?2),
@@ -96,15 +101,19 @@ Row = tuple[Any, ...]  # starts with _COLUMNS
 
 # A short WAL is soon reused, and overwriting syncs faster than appending. Big transactions gain
 # more from a long one, where a page that many of them changed is checkpointed once.
-_CHECKPOINT_PAGES_EACH = 1_000
+CHECKPOINT_PAGES_EACH = 1_000
 _CHECKPOINT_PAGES_BATCHED = 65_536
 
 
 class Database:
-    def __init__(self, directory: Path, *, checkpoint_pages: int) -> None:
-        self._db = sqlite3.connect(directory / "chat.db", isolation_level=None)
+    def __init__(self, directory: Path, *, checkpoint_pages: int, is_shared: bool = False) -> None:
+        self._is_shared = is_shared
+        self._db = sqlite3.connect(
+            directory / "chat.db", timeout=_BUSY_TIMEOUT_S, isolation_level=None
+        )
+        self._db.executescript(_SHARED if is_shared else _ALONE)
         self._db.executescript(f"{_SCHEMA} PRAGMA wal_autocheckpoint={checkpoint_pages};")
-        (self._last_id,) = self._db.execute("SELECT coalesce(max(id), 0) FROM messages").fetchone()
+        (self._last_id,) = self._db.execute(_LAST_ID).fetchone()
 
     def create_groups(self, groups: Sequence[Chat]) -> None:
         with self._db as db:
@@ -119,10 +128,13 @@ class Database:
         keys: dict[tuple[User, bytes], int] = {}
         heads: dict[int, tuple[int, int, int]] = {}
         joined: set[tuple[int, int]] = set()
-        message, now_ms = self._last_id, int(time.time() * 1000)
+        now_ms = int(time.time() * 1000)
         with self._db as db:
             execute = db.cursor().execute
             execute("BEGIN IMMEDIATE")
+            if self._is_shared:
+                (self._last_id,) = execute(_LAST_ID).fetchone()
+            message = self._last_id
             for sender, (_, chat, _, _), text, key in sends:
                 earlier, seq, is_member = execute(_LOOK_UP, (sender, key, chat)).fetchone()
                 pair = divmod(chat, 1 << PAIR_SHIFT)
@@ -189,7 +201,7 @@ class OnSqlite(Subject):
         self._waiting: deque[tuple[Send, asyncio.Future[int]]] = deque()
 
     async def open(self) -> None:
-        pages = _CHECKPOINT_PAGES_BATCHED if self._batched else _CHECKPOINT_PAGES_EACH
+        pages = _CHECKPOINT_PAGES_BATCHED if self._batched else CHECKPOINT_PAGES_EACH
         self._database = Database(self._directory, checkpoint_pages=pages)
         self._loop = asyncio.get_running_loop()
 

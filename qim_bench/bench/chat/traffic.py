@@ -89,6 +89,11 @@ class Ledger:
     async def send(self, index: int) -> None:
         self.seqs[index] = await self.subject.send(self.sends[index])
 
+    def record(self, sends: Sequence[Send], seqs: Sequence[int]) -> None:
+        """Add messages that another process has had acknowledged."""
+        self.sends += sends
+        self.seqs.extend(seqs)
+
     async def deliver(self, send: Send) -> Seen:
         """Send one more message, and wait until it is in the mailboxes."""
         self.sends.append(send)
