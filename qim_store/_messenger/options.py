@@ -127,7 +127,11 @@ def for_reopening(settings: Settings) -> Settings:
     """New settings for a store that was opened with these. They change nothing that is stored."""
     keeper = timekeeper_of(settings.clock or time.time)
     backend = replace(
-        settings.backend, now_ms=keeper.now_ms, trusted_ms=keeper.trusted_ms, create=False
+        settings.backend,
+        now_ms=keeper.now_ms,
+        trusted_ms=keeper.trusted_ms,
+        create=False,
+        has_successor=False,
     )
     retention = RetentionOptions({})
     backend.mailbox_retention_ms = retention.mailbox_retention_ms

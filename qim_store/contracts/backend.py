@@ -36,6 +36,7 @@ class BackendOptions(Struct, kw_only=True):
     create: bool = True  # False: where there is no store, write nothing and raise NotFound
     has_all_parts: bool = False  # it is to hold a whole chat store, with no part elsewhere
     is_shared: bool = False  # for `lsm://`: this handle will serve those that find it locked
+    has_successor: bool = False  # set later: another handle is waiting, so close without delay
     # A store that is created takes its 16-byte identity from here, and stores it first of all.
     new_identity: Callable[[], bytes] = lambda: os.urandom(16)
 

@@ -200,9 +200,10 @@ class Engine:
             return
         if self._closing is None:
             # A due scrub starts here too, or a store that is only ever opened briefly would get
-            # none.
+            # none. But it is left to a handle that is waiting to take over.
             is_running = self._ticking is not None and self.writer.is_healthy
-            self._is_closed = not (is_running and self.scrubber.start_if_due())
+            may_scrub = is_running and not self.catalog.options.has_successor
+            self._is_closed = not (may_scrub and self.scrubber.start_if_due())
             self._closing = asyncio.create_task(self._close())
         await asyncio.shield(self._closing)
 

@@ -152,3 +152,18 @@ async def test_a_purge_takes_out_expired_keys_and_trimmed_rows(tmp_path):
         rows = {tree: sum(run.info.rows for run in trees[tree]) for tree in Tree}
         assert (rows[Tree.CLAIMS], rows[Tree.PAYLOADS]) == (0, 0)
         assert rows[Tree.LOGS] == 2  # a stretch token for each stream
+
+
+@in_a_loop
+async def test_an_owner_leaves_a_due_scrub_to_the_handle_that_is_waiting(tmp_path):
+    clock, url = Clock(), url_of(tmp_path, NEVER_QUIET)
+    owner = await qim_store.open(url, clock=clock)
+    async with qim_store.open(url, clock=clock) as guest:
+        bodies = await send_a_run(owner)
+        await owner.recall(1, CHAT, 2)
+        engine_of(owner)._ticking.cancel()  # or it could start the scrub before it closes
+        clock.advance(21 * HOUR)
+        await owner.close()
+        assert len(in_files(tmp_path, bodies)) == 20
+        await guest.settle()
+    assert len(in_files(tmp_path, bodies)) == 19

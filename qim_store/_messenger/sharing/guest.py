@@ -8,7 +8,7 @@ import asyncio
 import os
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack, contextmanager, suppress
 from contextvars import Context
 from itertools import count
 from math import inf
@@ -169,6 +169,9 @@ class Guest:
         pending, closed = self._pending, StoreClosed("the store was closed during this call")
         async with self._ownership:
             if self._loop is None:
+                self._has_left = True
+                with suppress(RuntimeError):  # its loop has closed
+                    self._hang_up()
                 return
             await self.before_closing.aclose()
             for request in list(pending.requests.values()):

@@ -127,6 +127,7 @@ class Owner:
                 listener.socket.close()
                 await in_thread(listener.remove)
             if self._guests:
+                self.settings.backend.has_successor = True
                 await self._see_guests_out()
         finally:
             for guest in list(self._guests):
