@@ -17,7 +17,8 @@ mailboxes drop it.
 
 import asyncio
 import copy
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from time import perf_counter
 from typing import Protocol
@@ -35,6 +36,7 @@ from qim_store._rules.commands import (
     Outcome,
     Plan,
     Planning,
+    Send,
     Sent,
     by_conversation,
     in_doubt,
@@ -44,6 +46,7 @@ from qim_store._rules.sending import claim_key, plan_sends, with_details
 from qim_store._storage.membership import Rosters
 from qim_store._storage.notes import RACES_MAX, Policies, races
 from qim_store._storage.timekeeping import IdSource
+from qim_store._write.batcher import BATCHES_AT_ONCE
 from qim_store._write.inline import InlineWriter, Written
 from qim_store._write.meters import Meter, trace, trace_sends
 from qim_store.contracts import OUTBOX, CommitLog, InlineStore, MessageStore, SendBatch, unbroken
@@ -85,7 +88,9 @@ class Committer:
         self._time = time
         self._options = options
         self._guard = guard
-        self._lock = asyncio.Lock()  # keeps recovery away from commits that are under way
+        # A batch holds one. Recovery takes all, to keep away from commits that are under way.
+        self._slots = asyncio.Semaphore(BATCHES_AT_ONCE)
+        self._taking_all = asyncio.Lock()
         self._may_have_backlog = False
         self.inline: InlineWriter | None = None
         self.meter = Meter()
@@ -98,11 +103,12 @@ class Committer:
         decided: dict[int, Outcome] = {}
         began = perf_counter()
         try:
-            async with self._lock:
-                # After a failure, publish the backlog first. If the outbox is still down, this
-                # refuses the new work, so the backlog can't grow.
-                if self._may_have_backlog:
+            # After a failure, publish the backlog first. If the outbox is still down, this refuses
+            # the new work, so the backlog can't grow.
+            if self._may_have_backlog:
+                async with self._alone():
                     await self._recover(skip_unreadable=True)
+            async with self._slots:
                 if self.inline is not None and self.inline.store.plans_sends:
                     decided = await self._write_sends(self.inline.store, commands)
                 if len(decided) < len(commands):
@@ -122,16 +128,32 @@ class Committer:
         self.meter.batch(len(commands), began)
         return list(map(decided.__getitem__, range(len(commands))))
 
+    def may_overlap(self) -> bool:
+        """That pays where one server does a batch's work. A guard follows one batch at a time."""
+        is_guarded = self._guard is not None and self._guard.is_needed
+        return self.inline is not None and not (self.inline.store.backend.exclusive or is_guarded)
+
+    @staticmethod
+    def keys_of(item: Command) -> Sequence[bytes]:
+        return (item.conversation, item.claim_key) if type(item) is Send else (item.conversation,)
+
     async def recover(self) -> bool:
         """Publish what any writer left unpublished. Returns whether nothing is left."""
-        async with self._lock:
+        async with self._alone():
             return await self._recover()
 
     async def wait_for_policy_change(self) -> None:
         """Wait until no handle plans with the old policy, and this one's batch is stored."""
         await self._policies.wait_for_change()
-        async with self._lock:
+        async with self._alone():
             pass
+
+    @asynccontextmanager
+    async def _alone(self) -> AsyncIterator[None]:
+        async with self._taking_all, AsyncExitStack() as held:
+            for _ in range(BATCHES_AT_ONCE):
+                await held.enter_async_context(self._slots)
+            yield
 
     async def _recover(self, *, skip_unreadable: bool = False) -> bool:
         for _ in range(_RECOVERY_BATCHES_MAX):

@@ -77,7 +77,7 @@ class Pipeline:
             stores.messages, stores.log, self.ids, self.rosters, time, options, guard
         )
         self.wait_for_policy_change = self._committer.wait_for_policy_change
-        self.commands = Batcher(self._committer.commit, in_doubt)
+        self.commands = Batcher(self._committer.commit, in_doubt, self._committer)
         self.call_order = CallOrder()
         self.personal = PersonalWriter(stores, self.ids)
         self._projection = SessionProjection(stores.sessions, stores.log, self._progress)

@@ -54,6 +54,29 @@ async def test_a_write_that_runs_twice_is_stored_once(server):
 
 
 @in_a_loop
+async def test_a_second_batch_goes_on_beside_the_first_but_overtakes_nothing(server):
+    async with qim_store.open(url_of([server])) as im:
+        await im.send(1, CHAT, "first")
+        stalled = hold(im._core.stores.inline(), "write")
+        sends = [im.send(1, CHAT, "a", client_message_id="k")]
+        sends += [im.send(peer, direct(1, peer), "b") for peer in range(3, 100)]
+        first, *others = map(asyncio.create_task, sends)
+        await stalled.reached()
+        await others[-1]
+        sends = [im.send(1, CHAT, "c"), im.send(1, direct(1, 100), "a", client_message_id="k")]
+        sends += [im.send(peer, direct(1, peer), "b") for peer in range(101, 200)]
+        later, rival, *more = map(asyncio.create_task, sends)
+        await asyncio.wait(more, timeout=0.05)
+        assert not any(own.done() for own in (first, later, rival))
+        stalled.release()
+        await asyncio.gather(first, later, *others, *more)
+        with pytest.raises(qim_store.Conflict):
+            await rival
+        assert texts(await im.sync(2)) == ["first", "a", "c"]
+        assert await staged_events(im) == 0
+
+
+@in_a_loop
 async def test_a_lone_send_skips_the_load_while_nobody_else_writes(server):
     url = url_of([server])
     async with qim_store.open(url) as im, qim_store.open(url) as other:

@@ -63,11 +63,10 @@ end
 local joins, reads, raises_any = {}, {}, false
 
 local function take_sessions()
-  for i = 1, take_number() do
-    local base, name, users = root .. take() .. '/', take(), take()
+  for _ = 1, take_number() do add_joins(joins, root .. take() .. '/', take(), take()) end
+  for base, own in pairs(joins) do
     call('HLEN', base .. 'chat_counts')
-    for at = 1, #users, 8 do call('ZCARD', chats_key(base, name, sub(users, at, at + 7))) end
-    joins[i] = {base, name, users}
+    for _, key in ipairs(own.keys) do call('ZCARD', key) end
   end
   for i = 1, take_number() do
     local key, field = read_position_at(root .. take() .. '/', take(), take())
@@ -126,7 +125,7 @@ if record_count > 0 then
   call('PUBLISH', channels .. 'o/inline', '')
 end
 store_commits(commits)
-for _, own in ipairs(joins) do join(unpack(own)) end
+store_joins(joins)
 for _, own in ipairs(reads) do raise(unpack(own)) end
 for _, shard in ipairs(shards) do deliver(shard) end
 return answer_written({IDLE, {}, run.seq_floor})

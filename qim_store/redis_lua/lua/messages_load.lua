@@ -5,19 +5,20 @@
 -- events, and `seq_floor`.
 --#include conversation
 
-local claim_keys, event_keys, claims, heads, events = {}, {}, {}, {}, {}
+local claim_keys, event_keys, headless, claims, heads, events = {}, {}, {}, {}, {}, {}
 for i = 1, take_number() do claim_keys[i] = root .. take() end
 if any_exists(claim_keys) then
   for i, key in ipairs(claim_keys) do claims[i] = call('GET', key) end
 end
 while more() do
-  local chat = open_conversation(take(), take())
+  local chat = open_conversation(take(), take(), headless)
   -- Damage is found here, where it can be told from the rest of a batch.
   if chat.head then messages_of(chat) end
   if chat.members > 0 then members_of(chat) end
   heads[#heads + 1] = chat.head or false
   event_keys[#heads] = key_of(chat, 'unpublished')
 end
+check_headless(headless)
 if any_exists(event_keys) then
   for _, key in ipairs(event_keys) do
     for _, event in ipairs(call('ZRANGE', key, 0, -1)) do events[#events + 1] = event end

@@ -7,16 +7,20 @@
 -- A conversation starts with its tenant.
 --#include sessions
 
-begin_writes()
+local joins, raised = {}, {}
 while more() do
   local shard, kind, name, value = root .. take() .. '/', take(), take(), take()
   if kind == 'join' then
-    join(shard, name, value)
+    add_joins(joins, shard, name, value)
   elseif kind == 'read' then
     local key, field = read_position_at(shard, name, sub(name, 25))
-    raise(key, field, value)
+    raised[#raised + 1] = {key, field, value}
   else
-    raise(shard .. 'projection', 'checkpoint', value)
+    raised[#raised + 1] = {shard .. 'projection', 'checkpoint', value}
   end
 end
+
+begin_writes()
+store_joins(joins) -- before the checkpoint, which must not pass a join that has failed
+for _, own in ipairs(raised) do raise(unpack(own)) end
 return answer_written({})

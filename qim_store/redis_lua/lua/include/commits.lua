@@ -18,13 +18,13 @@ local function call_on_arguments(command, key, first, stop)
   end
 end
 
-local function take_commit()
-  local unit, header = take(), take()
+local function take_commit(headless)
+  local unit, header = ARGV[taken + 1], ARGV[taken + 2]
   local name, previous, version, messages, claims, events, expiries, large, transitions, head_at =
     struct.unpack('>c24I8I8I4I4I4I4I4B', header)
-  local chat = open_conversation(unit, name)
+  local chat = open_conversation(unit, name, headless)
   -- Where each list starts in ARGV.
-  local first = taken + 1
+  local first = taken + 3
   local claims_at = first + 2 * messages
   local events_at = claims_at + 2 * claims
   local expiries_at = events_at + 2 * events
@@ -34,7 +34,8 @@ local function take_commit()
 
   -- If every stored message is below the first of these, none is missing and none is replaced.
   local key = key_of(chat, 'messages')
-  local appends = messages > 0 and call('ZCOUNT', key, '-inf', '(' .. ARGV[first]) == chat.messages
+  local appends = messages > 0
+    and (not chat.head or call('ZCOUNT', key, '-inf', '(' .. ARGV[first]) == chat.messages)
   if not appends then messages_of(chat) end
   if transitions + chat.members > 0 then members_of(chat) end
   if not appends or expiries + large > 0 then -- a wrong type must fail before anything is written
@@ -50,15 +51,16 @@ end
 
 -- Takes the rest of the arguments. Each commit says whether it is `valid`.
 local function take_commits(now)
-  local commits, keys = {}, {}
+  local commits, keys, headless = {}, {}, {}
   while more() do
-    local commit = take_commit()
+    local commit = take_commit(headless)
     commits[#commits + 1] = commit
     for at = commit.claims_at, commit.events_at - 1, 2 do
       ARGV[at] = root .. ARGV[at]
       keys[#keys + 1] = ARGV[at]
     end
   end
+  check_headless(headless)
   if any_exists(keys) then
     for _, commit in ipairs(commits) do
       for at = commit.claims_at, commit.events_at - 1, 2 do

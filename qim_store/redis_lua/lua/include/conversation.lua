@@ -9,21 +9,30 @@ local function damaged(part)
   fail('CORRUPT', "a conversation's " .. part .. ' key is missing, or not whole')
 end
 
-local function open_conversation(unit, name)
+local function key_of(chat, part)
+  return chat.bucket .. part .. '/' .. chat.name
+end
+
+-- A conversation with no head must have no other key. To look for many at once, pass a list as
+-- `headless`, and give it to `check_headless` afterwards.
+local function check_headless(keys)
+  if any_exists(keys) then damaged('heads') end
+end
+
+local function open_conversation(unit, name, headless)
   local bucket = root .. unit .. '/'
   local chat = {bucket = bucket, name = name, version = 0, messages = 0, members = 0}
   local stored = call('HGET', bucket .. 'heads', name)
   if stored then
     chat.version, chat.messages, chat.members = struct.unpack('>I8I8I4', stored)
     chat.head = sub(stored, HEAD_PREFIX_BYTES + 1)
-  elseif call('EXISTS', bucket .. 'messages/' .. name, bucket .. 'members/' .. name) > 0 then
-    damaged('heads')
+    return chat
   end
+  local keys = headless or {}
+  local size = #keys
+  keys[size + 1], keys[size + 2] = key_of(chat, 'messages'), key_of(chat, 'members')
+  if not headless then check_headless(keys) end
   return chat
-end
-
-local function key_of(chat, part)
-  return chat.bucket .. part .. '/' .. chat.name
 end
 
 local function messages_of(chat)
