@@ -35,9 +35,9 @@ CONTRACTS = """
     Deliveries Delivery DispatchManifest DispatchProgress DispatchReceipt DurabilityReceipt Entries
     EntriesListener Fence Head HistoryRows InlineStore LaneWatermark Lease Loaded LocalRegistry
     LogBounds LogSlice MailboxEntry MailboxPage MailboxRangeQuery MailboxRows MailboxStore
-    MessageArchive MessageRecord MessageStore NewsListener OUTBOX Remainder Rows SET_ASIDE_FACT
-    SET_ASIDE_MARK Send SendBatch Sent SessionStore ShardRegistry Store StoreUrl Transition
-    WatermarkAdvance check_unbroken claim_blocks conversation_key decode_record unbroken
+    MessageArchive MessageRecord MessageStore NewsListener OUTBOX Recent Remainder Rows
+    SET_ASIDE_FACT SET_ASIDE_MARK Send SendBatch Sent SessionStore ShardRegistry Store StoreUrl
+    Transition WatermarkAdvance check_unbroken claim_blocks conversation_key decode_record unbroken
 """
 TOOLKIT = """
     Address Backoff BatchPlan CLOCK_STEP_BACK_MAX_MS Codec DAY_MS DEFAULT_PREFIX

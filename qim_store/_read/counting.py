@@ -1,8 +1,9 @@
 """Reads the messages behind unread counts and previews, for many conversations at once."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from operator import attrgetter
+from types import MappingProxyType
 from typing import NamedTuple
 
 from qim_store._base.constants import UNREAD_PRECISE_LIMIT
@@ -14,7 +15,7 @@ from qim_store._rules.tallies import Count, Now, Question
 from qim_store._rules.visibility import Access, Span
 from qim_store._runtime.tasks import for_each
 
-_SHORT_SPAN_SEQS = 16  # such spans are read by sequence, all in one call
+SHORT_SPAN_SEQS = 16  # such spans are read by sequence, all in one call
 _SCANS_AT_ONCE = 32
 _STEP_MAX = 1_024
 _PREVIEW_SKIPS_MAX = 1_000_000  # in one call; the next goes on from there
@@ -35,20 +36,28 @@ def now_of(reader: Reader) -> Now:
 
 
 async def count_all(
-    reader: Reader, user: int, questions: Sequence[Question], now: Now, also: Sequence[Ref] = ()
+    reader: Reader,
+    user: int,
+    questions: Sequence[Question],
+    now: Now,
+    also: Sequence[Ref] = (),
+    at_hand: Mapping[Ref, MessageRecord] = MappingProxyType({}),
 ) -> tuple[list[Tally], list[MessageRecord | None]]:
-    """Answer each question. The messages `also` come with them, or None for those that expired."""
+    """Answer each question. The messages `also` come with them, or None for those that expired.
+
+    `at_hand` has messages that need not be fetched. They were read no earlier than their heads.
+    """
     plans = [tallies.plan(question, now) for question in questions]
     short: dict[int, list[Ref]] = {}  # each newest first
     found: dict[Ref, MessageRecord | None] = dict.fromkeys(also)
     for index, (_, spans) in enumerate(plans):
-        if not spans or spans[-1][1] - spans[0][0] <= _SHORT_SPAN_SEQS + 1:
+        if not spans or spans[-1][1] - spans[0][0] <= SHORT_SPAN_SEQS + 1:
             key = questions[index].access.conversation
             short[index] = [(key, n) for low, high in spans[::-1] for n in range(high - 1, low, -1)]
             found.update(dict.fromkeys(short[index]))
     expired: dict[Ref, MessageRecord] = {}
     if refs := list(found):
-        records = await reader.stores.messages.get(refs)
+        records = await _fetch(reader, refs, at_hand)
         if any(map(_expiry_of, filter(None, records))):
             stored, records = records, await reader.time.unexpired(records)
             rows = zip(refs, stored, records, strict=True)
@@ -105,6 +114,16 @@ async def find_preview(
             if (skipped := skipped + len(expired)) >= _PREVIEW_SKIPS_MAX:
                 return None, Gap(expired[-1].seq - 1, end, size, from_ms)
     return None, Gap(0, end, size, from_ms) if size else None
+
+
+async def _fetch(
+    reader: Reader, refs: list[Ref], at_hand: Mapping[Ref, MessageRecord]
+) -> Sequence[MessageRecord | None]:
+    if not at_hand:
+        return await reader.stores.messages.get(refs)
+    missing = [ref for ref in refs if ref not in at_hand]
+    fetched = iter(await reader.stores.messages.get(missing) if missing else ())
+    return [at_hand.get(ref) or next(fetched) for ref in refs]
 
 
 async def _count(

@@ -24,6 +24,7 @@ from qim_store._rules.tallies import Now, Question
 from qim_store._rules.visibility import Access
 from qim_store._runtime.tasks import for_each
 from qim_store._storage.walking import conversation_set
+from qim_store.contracts import Recent
 
 PREVIEW_KEPT_MAX_BYTES = 64 * KIB  # such a body, with the most metadata and mentions
 _ROWS_KEPT = 200
@@ -31,6 +32,7 @@ _COSTLY_KEPT = 1_024
 _BODY_KEPT_MAX_BYTES = 1_024
 _ROWS_IN_A_STEP = 256
 _WALKS_AT_ONCE = 32
+_RECENT_AT_ONCE = 16  # with more, too many of their messages may not be on the page
 
 V = TypeVar("V")
 
@@ -62,9 +64,10 @@ class ListSnapshot(Snapshot):
         self._current: dict[bytes, Row] = {}  # by sort key: those that no event has touched since
         self._from_ms = self._until_ms = 0  # they all hold between these two
         self._row_bytes = 0  # of the largest preview
-        # These two were read in this call, and a page may need them.
+        # These three were read in this call, and a page may need them.
         self._accesses: dict[bytes, Access] = {}
         self._read_seqs: dict[bytes, int] = {}
+        self._messages: dict[counting.Ref, MessageRecord] = {}
 
     async def page(
         self, reader: Reader, below: bytes | None, limit: int, include_hidden: bool
@@ -88,7 +91,7 @@ class ListSnapshot(Snapshot):
                 page[at := wanted[key]] = row
                 if below is None and at < _ROWS_KEPT:  # only first pages are asked for again
                     self._keep_row(shown[at], row)
-        self._accesses, self._read_seqs = {}, {}
+        self._accesses, self._read_seqs, self._messages = {}, {}, {}
         return sort_keys, cast(list[Row], page)
 
     async def read_all(self, reader: Reader) -> None:
@@ -110,13 +113,20 @@ class ListSnapshot(Snapshot):
         self.digests = None
 
     async def read_again(self, reader: Reader, keys: Sequence[bytes]) -> None:
-        finding = self.accesses(reader, keys, are_listed=False)
-        if len(keys) <= _ROWS_IN_A_STEP:  # most of them will be on the page
+        messages: list[MessageRecord] = []
+        if recent := await self._recent(reader, keys):
+            heads = [own.head for own in recent]
+            found = await self.accesses_at(reader, keys, heads, are_listed=False)
+            self._read_seqs = {key: own.read_seq for key, own in zip(keys, recent, strict=True)}
+            messages = [message for own in recent for message in own.messages]
+        elif len(keys) <= _ROWS_IN_A_STEP:  # most of them will be on the page
+            finding = self.accesses(reader, keys, are_listed=False)
             found, self._read_seqs = await both(reader, finding, self.read_seqs(reader, keys))
         else:
-            found = await finding
+            found = await self.accesses(reader, keys, are_listed=False)
         if self.inbox.erased:
             found = await self._without_cleared(reader, found)
+        self._messages = {(m.conversation, m.seq): m for m in messages if m.conversation in found}
         self._accesses, order = found, self._order
         for key in keys:
             if row := self._rows.get(key):
@@ -173,6 +183,14 @@ class ListSnapshot(Snapshot):
             self._from_ms = max(self._from_ms, row.from_ms)
             self._until_ms = tallies.earliest(self._until_ms, row.until_ms)
 
+    async def _recent(self, reader: Reader, keys: Sequence[bytes]) -> Sequence[Recent] | None:
+        """All that the rows of these conversations are likely to need, if one call can give it."""
+        sessions, rows = reader.stores.sessions, self._rows
+        if len(keys) > _RECENT_AT_ONCE or sessions.backend is not reader.stores.messages.backend:
+            return None
+        wanted = [(key, rows[key].access.newest_seq() if key in rows else 0) for key in keys]
+        return await sessions.recent(self.box.user, wanted, counting.SHORT_SPAN_SEQS)
+
     async def _without_cleared(
         self, reader: Reader, found: dict[bytes, Access]
     ) -> dict[bytes, Access]:
@@ -217,7 +235,9 @@ class ListSnapshot(Snapshot):
         self, reader: Reader, questions: list[Question], read_seqs: Mapping[bytes, int], now: Now
     ) -> dict[bytes, Row]:
         newest = [(own.access.conversation, own.access.newest_seq()) for own in questions]
-        counted, previews = await counting.count_all(reader, self.box.user, questions, now, newest)
+        counted, previews = await counting.count_all(
+            reader, self.box.user, questions, now, newest, self._messages
+        )
         rows, hidden = {}, []
         for (access, _, known), tally, preview in zip(questions, counted, previews, strict=True):
             key = access.conversation

@@ -8,7 +8,8 @@ seeing one twice, or early, is harmless. Three kinds of change come with no even
 - A mention_only group goes on without them. So it is *watched*: every call checks its head, or
   looks for it in the outbox. The same goes for a count that the end of a hold would change.
 - Holds, imports and erasures rewrite what is stored. They change the snapshot's *origin*. From the
-  start of an import to its end, no snapshot is kept.
+  start of an import to its end, no snapshot is kept. Version 0.1.0 does all three and leaves no
+  sign, so none is kept while that version could still open the store either.
 
 Whenever the news can't be had, or costs more to find, all the user's conversations are read again.
 That is always so for a user who has few.
@@ -23,7 +24,7 @@ from typing import ClassVar, TypeVar, cast
 from qim_store._base.constants import CLOCK_JUMP_MS, MIB
 from qim_store._base.errors import CorruptEntry, QimError, Unavailable, quoting
 from qim_store._formats import ids, notes
-from qim_store._formats.records import INBOXES, ChatMarks, Inbox, encode
+from qim_store._formats.records import INBOXES, ChatMarks, Head, Inbox, encode
 from qim_store._formats.snapshots import ROOTS, Root
 from qim_store._read import news
 from qim_store._read.counting import now_of
@@ -109,6 +110,7 @@ class Snapshot(ABC):
 
     async def update(self, reader: Reader) -> None:
         box, position = self.box, self.position
+        has_silent_writers = await reader.stores.registry.admits_older_versions()
         if position is not None and self.size >= FOLLOW_FROM_SIZE:
             finding = news.since(reader, box, position, _NEWS_MIN + self.size, self.has_groups)
         else:
@@ -122,6 +124,7 @@ class Snapshot(ABC):
         if stored_inbox != self._stored_inbox:
             self._stored_inbox = stored_inbox
             self.inbox = INBOXES.one(stored_inbox) if stored_inbox else Inbox()
+        generation = notes.IMPORTING if has_silent_writers else generation
         origin = self._origin_now(reader, generation)
         if position is not None and (origin != self._origin or found.covered_seq < position):
             raise Outdated
@@ -151,8 +154,19 @@ class Snapshot(ABC):
         self, reader: Reader, keys: Sequence[bytes], *, are_listed: bool
     ) -> dict[bytes, Access]:
         """The user's access to each. Those that aren't theirs are left out, unless `are_listed`."""
+        # The heads come before the transitions; `accesses_of` says why.
+        heads = await reader.stores.messages.heads(keys)
+        return await self.accesses_at(reader, keys, heads, are_listed=are_listed)
+
+    async def accesses_at(
+        self,
+        reader: Reader,
+        keys: Sequence[bytes],
+        heads: Sequence[Head | None],
+        *,
+        are_listed: bool,
+    ) -> dict[bytes, Access]:
         store, user = reader.stores.messages, self.box.user
-        heads = await store.heads(keys)  # before the transitions; `accesses_of` says why
         groups = [key for key in keys if ids.is_group(key)]
         own = await store.transitions([(key, user) for key in groups]) if groups else ()
         memberships, found = dict(zip(groups, own, strict=True)), {}

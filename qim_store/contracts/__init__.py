@@ -52,7 +52,7 @@ from qim_store.contracts.mailbox_types import (
 from qim_store.contracts.mailboxes import MailboxStore, NewsListener
 from qim_store.contracts.messages import HistoryRows, MessageArchive, MessageStore
 from qim_store.contracts.registry import Lease, LocalRegistry, ShardRegistry
-from qim_store.contracts.sessions import Backlog, SessionStore
+from qim_store.contracts.sessions import Backlog, Recent, SessionStore
 
 __all__ = [
     "OUTBOX",
@@ -94,6 +94,7 @@ __all__ = [
     "MessageRecord",
     "MessageStore",
     "NewsListener",
+    "Recent",
     "Remainder",
     "Rows",
     "Send",

@@ -54,6 +54,14 @@ class ShardRegistry(Store, ABC):
         self.backend.check_open()
         return [owner] if ttl_s else []
 
+    async def admits_older_versions(self) -> bool:
+        """Whether a process of version 0.1.0 could be using the store now.
+
+        That version changes messages without marking conversation lists as outdated. So while
+        this is True, they are worked out afresh at every call. Answering False must be cheap.
+        """
+        return False
+
     async def fix_fact(self, name: str, value: bytes) -> bytes:
         """Set a fact that never changes, unless it is set. Returns the value that stands."""
         stored = await self.fact(name)

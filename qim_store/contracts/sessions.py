@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from qim_store._formats.records import Head, MessageRecord
 from qim_store.contracts.backend import Store
 from qim_store.contracts.log import LogBounds
 
@@ -15,6 +16,14 @@ class Backlog(Struct, frozen=True, gc=False):
     outbox: LogBounds
     shard: LogBounds
     checkpoint: int  # the SessionStore's
+
+
+class Recent(Struct, frozen=True, gc=False):
+    """The end of a conversation, as one user finds it."""
+
+    head: Head | None
+    read_seq: int
+    messages: Sequence[MessageRecord]  # in any order, each as `MessageStore.get` would give it
 
 
 class SessionStore(Store, ABC):
@@ -58,5 +67,17 @@ class SessionStore(Store, ABC):
         It saves a long conversation list three calls. Answer None if it can't be read in one, or
         if the value of SET_ASIDE_FACT starts with SET_ASIDE_MARK. While the shard's log is empty,
         the checkpoint need not be durable yet.
+        """
+        return None
+
+    async def recent(
+        self, user: int, wanted: Sequence[tuple[bytes, int]], limit: int
+    ) -> Sequence[Recent] | None:
+        """Optional: the ends of conversations in this backend's own MessageStore, as of one moment.
+
+        It saves a long conversation list a round trip. `wanted` has each conversation, and a seq.
+        Give its newest message, and those above both that seq and the read position, but only the
+        newest `limit`. The caller fetches any that are left out. Answer None if this can't be read
+        in one call.
         """
         return None

@@ -163,6 +163,9 @@ class RedisRegistry(RedisStore, ShardRegistry):
         await self._router().home[REGISTRY_UNIT].announce_handle()
         return owners
 
+    async def admits_older_versions(self) -> bool:
+        return await self._router().home[REGISTRY_UNIT].has_first_format()
+
     async def fact(self, name: str) -> bytes | None:
         value: bytes | None = await self._call(_READ, name)
         return value

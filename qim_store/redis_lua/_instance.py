@@ -23,7 +23,7 @@ from qim_store import (
 from qim_store.contracts import check_unbroken
 from qim_store.contracts.toolkit import Address, encode_record, weakest
 from qim_store.redis_lua._link import Argument, Subscriber
-from qim_store.redis_lua._placement import FirstLayout, Layout, raised
+from qim_store.redis_lua._placement import Layout, is_first_format
 from qim_store.redis_lua._scripts import Script, StoreChanged, even_when_full, script
 from qim_store.redis_lua._server import Server
 from qim_store.redis_lua._settings import Settings
@@ -85,7 +85,7 @@ class Instance:
         self._connecting = asyncio.Lock()
         self._attempts = 0
         self._failure: Unavailable | None = None
-        self._has_first_format = False
+        self._has_first_format: bool | None = None  # unknown until it is admitted
         self._closed = False
 
     async def incarnation(self) -> bytes:
@@ -125,13 +125,16 @@ class Instance:
             for channel in self._handles_channels():
                 await self.subscriber.listen(channel, lambda _: None)
 
-    async def raise_format(self) -> None:
-        """Move a store from format 1 to the present one, once no older process has it open.
+    async def has_first_format(self) -> bool:
+        if self._has_first_format is not False:  # another process may have raised it
+            member = await Member.ask(await self._admitted())
+            self._has_first_format = is_first_format(member.stored)
+        return self._has_first_format
 
-        A store on several instances has no inline writes, so it needs no other format.
-        """
-        if self._has_first_format and len(self._layout.instances) == 1:
-            layout = encode_record(raised(self._layout))
+    async def raise_format(self) -> None:
+        """Move from format 1 to the present one, once no older process has the store open."""
+        if self._has_first_format:
+            layout = encode_record(self._layout)
             self._has_first_format = not await self.call(_RAISE, layout, *self._handles_channels())
 
     async def close(self) -> None:
@@ -193,8 +196,7 @@ class Instance:
                 "put its settings back, or open the store again"
             )
         member, layout = await Member.ask(server), self._layout
-        is_same_store = member.layout is not None and raised(member.layout) == raised(layout)
-        if not is_same_store or member.id != layout.instances[self._index]:
+        if member.layout != layout or member.id != layout.instances[self._index]:
             raise ReadinessFailed(
                 f"Redis at {self.address} was wiped, replaced or rebalanced since this store was "
                 "opened; open it again"
@@ -215,7 +217,7 @@ class Instance:
                 "has loaded half of a torn one; restore the whole store from a backup, or run "
                 "`qim accept-loss`"
             )
-        self._has_first_format = type(member.layout) is FirstLayout
+        self._has_first_format = is_first_format(member.stored)
         if not member.admitted_incarnation.startswith(server.run_id):
             await server.drop_torn_writes()
         return token

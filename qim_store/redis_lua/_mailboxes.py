@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from typing import cast
 
 from qim_store import OutcomeUnknown, Overloaded, QimError, Unavailable
@@ -43,6 +44,8 @@ _SCAN, _TRIM = script("mailbox_scan"), script("mailbox_trim")
 _CALL_MAX_DISPATCHES = 1_024
 CALL_MAX_ENTRIES = 16_384
 _JOINED_MAX_ITEMS = 1_024  # a longer page's messages would hold up the server for too long
+
+_without_time = itemgetter(slice(TIME_BYTES, None))
 
 
 class RedisMailboxStore(RedisStore, ShardedMailboxStore[Shard]):
@@ -123,19 +126,16 @@ class RedisMailboxStore(RedisStore, ShardedMailboxStore[Shard]):
         through = min(state.visible_seqs()[lane], query.up_to_seq)
         if not page:
             return MailboxRows(b"", (), None, through, False)
-        boundary, boundary_rose, has_more, seqs, stored, *joined = page
+        boundary, boundary_rose, has_more, seqs, stored, log_end, log_epochs, messages = page
         if boundary_rose:  # store it first, so that no earlier clock or higher cap revives entries
             try:
                 await own.instance.call(_TRIM, *mailbox, bytes(8))
             except OutcomeUnknown as error:
                 raise Unavailable(str(error)) from error
         self._retention.check_position(after, int.from_bytes(boundary))
-        messages = None
-        if joined:
-            messages, (end, log_epochs) = joined
-            if end and log_epochs:
-                own.instance.log_epochs[own.unit] = LogEpochs(incarnation, int(end), log_epochs)
-        payloads = [payload[TIME_BYTES:] for payload in stored]
+        if log_end and log_epochs:
+            own.instance.log_epochs[own.unit] = LogEpochs(incarnation, int(log_end), log_epochs)
+        payloads = list(map(_without_time, stored))
         covered = int.from_bytes(seqs[-8:]) if has_more else through
         return MailboxRows(seqs, payloads, messages, covered, bool(has_more))
 

@@ -81,13 +81,15 @@ class FirstLayout(Layout, frozen=True, tag=1):
 _LAYOUTS, _FIRST_LAYOUTS = Codec(Layout), Codec(FirstLayout)
 
 
+def is_first_format(stored: bytes) -> bool:
+    return stored[1:2] == b"\1"
+
+
 def decode_layout(stored: bytes) -> Layout:
-    return (_FIRST_LAYOUTS if stored[1:2] == b"\1" else _LAYOUTS).one(stored)
-
-
-def raised(layout: Layout) -> Layout:
-    """The same layout, in the present format."""
-    return Layout(*astuple(layout)) if type(layout) is FirstLayout else layout
+    """It comes in the present format, since only one of the instances may have been raised."""
+    if is_first_format(stored):
+        return Layout(*astuple(_FIRST_LAYOUTS.one(stored)))
+    return _LAYOUTS.one(stored)
 
 
 def units(shards: int) -> list[bytes]:

@@ -3,7 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from qim_store import Unavailable
-from qim_store.contracts import SET_ASIDE_FACT, SET_ASIDE_MARK, Backlog, LogBounds, SessionStore
+from qim_store.contracts import (
+    SET_ASIDE_FACT,
+    SET_ASIDE_MARK,
+    Backlog,
+    LogBounds,
+    Recent,
+    SessionStore,
+)
 from qim_store.contracts.toolkit import (
     USER_BYTES,
     count_users,
@@ -12,13 +19,15 @@ from qim_store.contracts.toolkit import (
     split_by_shard,
     tenant_of,
 )
-from qim_store.redis_lua._placement import OUTBOX_UNIT, SHARD_UNITS
+from qim_store.redis_lua._link import Argument
+from qim_store.redis_lua._messages import HEADS, MESSAGES
+from qim_store.redis_lua._placement import OUTBOX_UNIT, SHARD_UNITS, unit_of
 from qim_store.redis_lua._router import ROWS_PER_CALL, RedisStore, partly_written
 from qim_store.redis_lua._scripts import delivery_script, script
 
 _UPDATE = delivery_script("sessions_update")
 _LIST, _FIELDS = script("sessions_list"), script("fields_get")
-_BACKLOG = script("sessions_backlog")
+_BACKLOG, _RECENT = script("sessions_backlog"), script("sessions_recent")
 
 _KEY_BYTES = 24
 
@@ -61,6 +70,20 @@ class RedisSessionStore(RedisStore, SessionStore):
         if not (found := await instance.call(_BACKLOG, *units, SET_ASIDE_FACT, SET_ASIDE_MARK)):
             return None
         return Backlog(LogBounds(*found[:3]), LogBounds(*found[3:6]), found[6])
+
+    async def recent(
+        self, user: int, wanted: Sequence[tuple[bytes, int]], limit: int
+    ) -> Sequence[Recent] | None:
+        instance, *others = self._router().instances
+        if others:
+            return None
+        arguments: list[Argument] = [pack_users(user), limit]
+        for key, seq in wanted:
+            arguments += unit_of(key), key, self._unit(tenant_of(key), user), seq
+        return [
+            Recent(HEADS.optional([head])[0], int(read_seq), MESSAGES.many(rows))
+            for head, read_seq, rows in await instance.call(_RECENT, *arguments)
+        ]
 
     async def conversations(
         self, tenant: int, user: int, after: bytes | None, limit: int

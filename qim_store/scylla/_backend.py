@@ -9,6 +9,7 @@ from qim_store.contracts.toolkit import leave_to_parent
 from qim_store.scylla import _purge, _settings, _setup
 from qim_store.scylla._cql import Cql
 from qim_store.scylla._history import ScyllaArchive
+from qim_store.scylla._layout import FirstLayout, Layout
 from qim_store.scylla._mailboxes import ScyllaMailboxStore
 from qim_store.scylla._messages import ScyllaMessageStore
 from qim_store.scylla._registry import ScyllaRegistry
@@ -33,7 +34,7 @@ class ScyllaBackend(Backend):
     def __init__(
         self,
         cql: Cql,
-        layout: _setup.Layout,
+        layout: Layout,
         info: ClusterInfo,
         durability: Durability,
         options: BackendOptions,
@@ -48,7 +49,7 @@ class ScyllaBackend(Backend):
             ScyllaMailboxStore(self, options),
             self._messages,
             ScyllaSessionStore(self, options),
-            ScyllaRegistry(self, options),
+            ScyllaRegistry(self, options, has_first_format=isinstance(layout, FirstLayout)),
             ScyllaArchive(self, options),
         )
         self._closed = False

@@ -40,7 +40,7 @@ class Cql:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.store = 0  # until the store is found: its own row is under 0
+        self.store = 0  # until the store is found
         self.conditional_writes = 0
         self.clock = ClusterClock(self._ask_time)
         self._session: Any = None

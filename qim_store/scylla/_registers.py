@@ -32,12 +32,12 @@ class Cell(Struct, frozen=True, gc=False):
 
 
 class Registers:
-    def __init__(self, cql: Cql, table: str) -> None:
+    def __init__(self, cql: Cql, table: str, store: str = STORE) -> None:
         self._cql = cql
-        row = f"WHERE store = {STORE} AND name = ?"
+        row = f"WHERE store = {store} AND name = ?"
         self._read = f"SELECT revision, value FROM $.{table} {row}"
         self._read_many = (
-            f"SELECT name, revision, value FROM $.{table} WHERE store = {STORE} AND name IN ?"
+            f"SELECT name, revision, value FROM $.{table} WHERE store = {store} AND name IN ?"
         )
         self._swap = f"UPDATE $.{table} SET revision = ?, value = ? {row} IF revision = ?"
 
@@ -98,6 +98,17 @@ def _was_applied(token: bytes, before: Cell, now: Cell, doubt: OutcomeUnknown) -
     if len(history) < _REVISION_BYTES or (before.revision or b"")[:_TOKEN_BYTES] in tokens:
         return False
     raise doubt  # too much has been written since
+
+
+class TwoVersions(Codec[R]):
+    """Decodes a record that may still be stored in version 1."""
+
+    def __init__(self, first: type[R], second: type[R]) -> None:
+        super().__init__(second)
+        self._first = Codec(first)
+
+    def one(self, data: bytes) -> R:
+        return self._first.one(data) if data[1:2] == b"\1" else super().one(data)
 
 
 class _Change(Generic[R]):

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from qim_store import ConfigError, CorruptEntry, Durability, NotFound, Unavailable
 from qim_store.contracts import BackendOptions
-from qim_store.contracts.toolkit import MAILBOX_SHARD_COUNT_DEFAULT, Codec, Record, encode_record
+from qim_store.contracts.toolkit import MAILBOX_SHARD_COUNT_DEFAULT
 from qim_store.scylla import _driver, _schema
 from qim_store.scylla._cql import Cql
-from qim_store.scylla._registers import Registers
+from qim_store.scylla._layout import Layout, StoreRow
 from qim_store.scylla._settings import Settings
 
 REPLICAS = 3
@@ -97,15 +97,6 @@ def _replication_fixes(info: ClusterInfo) -> list[str]:
     ]
 
 
-class Layout(Record, frozen=True):
-    identity: bytes  # its first 8 bytes are the store's number, in every partition key
-    shards: int
-    datacenter: str  # conditional writes are in order only within one
-
-
-_LAYOUTS = Codec(Layout)
-
-
 async def find_or_create(
     cql: Cql, options: BackendOptions
 ) -> tuple[Layout, ClusterInfo, Durability]:
@@ -118,16 +109,11 @@ async def find_or_create(
         await _create_schema(cql, info)
     elif await _schema.options_changed_ms(cql) is None:
         await _update_tables(cql, info, allowed=settings.may_create and options.create)
-    stores, name = Registers(cql, "store"), settings.prefix.encode()
-    cell = await stores.read(name)
-    if cell.value is None:
+    if (layout := await StoreRow(cql).read()) is None:
         if not options.create:
             raise NotFound(f"keyspace {settings.keyspace} has no store with this prefix")
         shards = options.shard_count(stored=None, default=MAILBOX_SHARD_COUNT_DEFAULT)
-        _, cell = await stores.swap(
-            name, cell, encode_record(Layout(options.new_identity(), shards, info.datacenter))
-        )
-    layout = _LAYOUTS.one(cell.value or b"")
+        layout = await StoreRow(cql).create(Layout(options.new_identity(), shards, info.datacenter))
     if layout.datacenter != info.datacenter:
         raise ConfigError(
             f"this store lives in datacenter {layout.datacenter}, not {info.datacenter}; add "

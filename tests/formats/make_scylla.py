@@ -23,7 +23,7 @@ from tests.formats.make import fill
 from tests.lsm.support import url_of
 from tests.scylla.support import new_keyspace
 
-FIXTURE = Path(__file__).parent / "scylla-1"
+FIXTURE = Path(__file__).parent / "scylla-2"
 
 
 async def write(url, session, log):
@@ -41,14 +41,14 @@ async def write(url, session, log):
         await stall.reached()
     staged = (1, direct(1, 3), "staged " * 20_000, "a2")
     async with qim_store.open(url, clock=clock, workers=False, **options) as im:
-        await im.send(1, direct(1, 3), "not delivered")
+        await im.send(1, direct(1, 3), "not delivered", client_message_id="b1")
         rows = im._core.stores.messages._rows
         Fault(rows, "_carry_out", qim_store.Unavailable(), when=None, after=False, times=1)
         with suppress(qim_store.OutcomeUnknown):
             await im.send(*staged[:3], client_message_id=staged[3])
     cells.save(session, FIXTURE / "keyspace.json.gz")
     shutil.copytree(log, FIXTURE / "log", ignore=shutil.ignore_patterns("LOCK", "SOCKET"))
-    retries = [(1, direct(1, 2), "héllo 你好", "a1"), staged]
+    retries = [(1, direct(1, 3), "not delivered", "b1"), staged]
     async with qim_store.open(url, clock=Clock(NOW), **options) as im:
         content = await read_everything(im, cursors, retries)
     return {"cursors": cursors, "retries": retries, "content": content}

@@ -60,9 +60,10 @@ async def test_a_saved_redis_dataset_has_all_its_content(tmp_path, version, inst
     assert as_of(expected["content"], found) == expected["content"]
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @in_a_loop
-async def test_a_saved_keyspace_has_all_its_content(tmp_path):
-    fixture = Path(__file__).parent / "scylla-1"
+async def test_a_saved_keyspace_has_all_its_content(tmp_path, version):
+    fixture = Path(__file__).parent / f"scylla-{version}"
     expected = json.loads(gzip.decompress((fixture / "expected.json.gz").read_bytes()))
     assert all(ack["duplicate"] for ack in expected["content"]["retries"])
     log = url_of(shutil.copytree(fixture / "log", tmp_path / "log"))

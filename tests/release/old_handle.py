@@ -1,4 +1,4 @@
-"""The release runs this, to hold a store open: `python old_handle.py URL DIRECTORY`.
+"""The release runs this, to hold a store open: `python old_handle.py URL DIRECTORY [LOG]`.
 
 It sends, writes its process id to `pid`, and waits for the file `go`. It then sends again, and
 writes the names of the errors that it met to `errors`.
@@ -12,9 +12,11 @@ from pathlib import Path
 import qim_store
 
 
-def main(url, directory):
+def main(url, directory, log=None):
+    if url.startswith("scylla"):
+        import cassandra.cluster  # noqa: F401  (content.py says why)
     errors = []
-    with qim_store.open_blocking(url, shards=2) as im:
+    with qim_store.open_blocking(url, log=log, shards=2) as im:
         im.send(1, qim_store.direct(1, 2), "old")
         im.settle()
         (directory / "pid.new").write_text(str(os.getpid()))
@@ -31,4 +33,4 @@ def main(url, directory):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(sys.argv[1], Path(sys.argv[2]), *sys.argv[3:])

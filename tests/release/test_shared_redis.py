@@ -1,10 +1,7 @@
 """The release and today's code on one Redis, where the old fanout must see no inline write."""
 
-import asyncio
 import os
 import signal
-from contextlib import asynccontextmanager
-from pathlib import Path
 
 import pytest
 
@@ -13,15 +10,9 @@ from qim_store._write import supervisor
 from tests.lsm.support import in_a_loop
 from tests.redis_lua.servers import running, url_of
 from tests.redis_lua.support import texts, until
+from tests.release.sharing import check_an_old_import_is_listed, check_refused, old_handle
 
 CHAT = qim_store.direct(1, 2)
-OPEN = """
-import sys, qim_store
-try:
-    qim_store.open_blocking(sys.argv[1]).close()
-except qim_store.CorruptEntry as error:
-    sys.exit(3 if "newer qim-store" in str(error) else 1)
-"""
 
 
 @pytest.fixture
@@ -38,25 +29,12 @@ def has_inline_writes(server):
     return any(server.command("HGET", log, "checkpoint") for log in server.names("*/s?/log"))
 
 
-@asynccontextmanager
-async def old_handle(release, server, directory):
-    """Gives the process's id."""
-    program = Path(__file__).with_name("old_handle.py")
-    ended = asyncio.create_task(asyncio.to_thread(release, program, url_of([server]), directory))
-    try:
-        await until(lambda: (directory / "pid").exists() or ended.done())
-        yield int((directory / "pid").read_text())
-    finally:
-        (directory / "go").touch()
-        await ended
-
-
 @in_a_loop
 async def test_the_format_rises_when_the_last_old_process_has_gone(
     release, server, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(supervisor, "RENEW_EVERY_S", 0.05)
-    async with old_handle(release, server, tmp_path):
+    async with old_handle(release, url_of([server]), tmp_path):
         im = await qim_store.open(url_of([server]))
         await im.send(1, CHAT, "beside it")
         await im.settle()
@@ -72,14 +50,14 @@ async def test_the_format_rises_when_the_last_old_process_has_gone(
         assert has_inline_writes(server)
         # So no call of a handle that stayed open has failed.
         assert await im._core.stores.log.backend.router().instances[0].incarnation() == token
-    release("-c", OPEN, url_of([server]), exit_code=3)
+    check_refused(release, url_of([server]))
 
 
 @in_a_loop
 async def test_an_old_process_that_went_uncounted_is_refused_when_it_wakes(
     release, server, tmp_path
 ):
-    async with old_handle(release, server, tmp_path) as pid:
+    async with old_handle(release, url_of([server]), tmp_path) as pid:
         os.kill(pid, signal.SIGSTOP)
         try:
             async with qim_store.open(url_of([server])):
@@ -97,3 +75,14 @@ async def test_an_old_process_that_went_uncounted_is_refused_when_it_wakes(
     async with qim_store.open(url_of([server])) as im:
         await im.settle()
         assert texts(await im.sync(2)) == ["old", "inline"]
+
+
+@in_a_loop
+async def test_a_store_on_two_instances_lists_an_old_import_and_then_rises(
+    release, tmp_path, monkeypatch
+):
+    with running(tmp_path, 2) as servers:
+        await check_an_old_import_is_listed(release, monkeypatch, tmp_path, url_of(servers))
+        assert sorted(map(format_of, servers)) == [1, 2]
+        async with qim_store.open(url_of(servers)) as im:
+            assert len((await im.conversations(1)).items) == 4

@@ -31,9 +31,9 @@ from qim_store.scylla import (
     _conversations,
     _entries,
     _groups,
+    _layout,
     _recovery,
     _registry,
-    _setup,
     _shard,
 )
 
@@ -164,7 +164,9 @@ GOLDEN = [
         "95 01 c40173 02 91c40163 81c4016e03",
     ),
     (_registry.Leases(epoch=2, held={"n": (b"o", 3, 4)}), "93 01 02 81 a16e 93 c4016f 03 04"),
-    (_setup.Layout(identity=b"i", shards=2, datacenter="d"), "94 01 c40169 02 a164"),
+    (_registry.FencedLeases(2, {"n": (b"o", 3, 4)}), "93 02 02 81 a16e 93 c4016f 03 04"),
+    (_layout.FirstLayout(identity=b"i", shards=2, datacenter="d"), "94 01 c40169 02 a164"),
+    (_layout.Layout(b"i", 2, "d"), "94 02 c40169 02 a164"),
     (
         records.MessageRecord(
             conversation=b"c",
@@ -343,7 +345,8 @@ def readers(kind: type[Record]) -> list[Callable[[bytes], Record | None]]:
 
 
 def test_every_kind_of_record_has_golden_bytes() -> None:
-    assert {type(record) for record, _ in GOLDEN} == {*Record.__subclasses__(), FirstLayout}
+    other_versions = FirstLayout, _layout.FirstLayout, _registry.FencedLeases
+    assert {type(record) for record, _ in GOLDEN} == {*Record.__subclasses__(), *other_versions}
 
 
 @every_record

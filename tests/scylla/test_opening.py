@@ -15,8 +15,9 @@ from qim_store import ConfigError, Durability, Unavailable, direct
 from qim_store._formats.records import encode
 from qim_store.contracts import StoreUrl
 from qim_store.scylla import _backend, _schema, _settings, _setup
+from qim_store.scylla._layout import Layout
 from qim_store.scylla._registers import Registers
-from qim_store.scylla._setup import ClusterInfo, Layout
+from qim_store.scylla._setup import ClusterInfo
 from tests.lsm.support import in_a_loop
 from tests.redis_lua.servers import free_port
 from tests.redis_lua.support import again, texts

@@ -1,5 +1,6 @@
 #!lua flags=no-cluster,allow-oom
--- Raise the format of a store that has one instance, unless an older process has it open.
+-- Raise the store's format, unless an older process has it open. It runs on the registry's
+-- instance alone: every handle needs all the instances, so one is enough to keep older ones out.
 -- Arguments: the layout in the new format, the channel of every handle, and the channel of those
 -- that know that format.
 -- Returns: 1 if the store has the new format, else 0.

@@ -5,8 +5,8 @@
 -- after ('' for the trim boundary), the one to end at, the most entries and bytes, and 1 to join.
 -- Returns: the shard's epoch and watermarks, and unless the mailbox has nothing new: its trim
 -- boundary, 1 if the cap or the trusted clock has raised that, 1 if there is more, the entries'
--- positions (joined), and their payloads. A join adds each entry's message or nil, and the end and
--- the log epochs of the shard's log, which the next cursor needs.
+-- positions (joined), their payloads, and the end and the log epochs of the shard's log, which the
+-- next cursor needs. A join adds each entry's message or nil.
 --#include retention
 --#include join
 
@@ -48,16 +48,21 @@ local function add(bucket, first, last)
     while string.byte(joined, (step - 1) * REF_BYTES + 1) ~= high do step = step - 1 end
     local fields = {struct.unpack(string.rep('c3', step), joined)}
     local found = call('HMGET', payloads_key(bucket, joined), unpack(fields, 1, step))
-    local before, fitting = #payloads, step
+    local before, fitting, left = #payloads, step, bytes_left
     for i = 1, step do
       local payload = found[i]
       if not payload then fail('CORRUPT', "a mailbox entry's payload is missing") end
-      bytes_left = bytes_left - (#payload - 6)
-      if bytes_left < 0 and before + i > 1 then
+      left = left - (#payload - 6)
+      if left < 0 and before + i > 1 then
         fitting = i - 1
         break
       end
-      payloads[before + i] = payload
+    end
+    bytes_left = left
+    if before == 0 and fitting == step then
+      payloads = found
+    else
+      for i = 1, fitting do payloads[before + i] = found[i] end
     end
     if fitting > 0 then
       seqs[#seqs + 1] = bucket.seq_high .. table.concat(fields, bucket.seq_high, 1, fitting)
@@ -80,10 +85,8 @@ if not below(after, box.boundary) then
     end
   end
 end
-local page = {shard.epoch, shard.blob, packed_position(box.boundary),
+local log = redis.pcall('HMGET', shard.base .. 'log', 'end', 'stretches') -- its readers report it
+return answer({shard.epoch, shard.blob, packed_position(box.boundary),
   below(stored_boundary, lasting.boundary) and 1 or 0, full and 1 or 0,
-  table.concat(seqs), payloads}
-if joins then
-  page[8], page[9] = messages_for(payloads), call('HMGET', shard.base .. 'log', 'end', 'stretches')
-end
-return answer(page)
+  table.concat(seqs), payloads, log[1] or false, log[2] or false,
+  joins and messages_for(payloads)})

@@ -55,6 +55,14 @@ def count_rows(harness: Harness, im: Messenger) -> Counter[str]:
 
         setattr(store, method, counted)
 
+    async def counted_recent(*args: Any) -> Any:
+        answer = await recent(*args)
+        for own in answer or ():
+            rows.update(heads=1, read_positions=1, get=len(own.messages))
+        return answer
+
+    recent = (sessions := harness.stores(im).sessions).recent
+    vars(sessions)["recent"] = counted_recent
     for name, methods in _READS.items():
         for method in methods:
             wrap(getattr(harness.stores(im), name), method)

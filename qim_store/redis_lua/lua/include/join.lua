@@ -16,50 +16,57 @@ local function uint_at(payload, at)
 end
 
 -- A run is one conversation's entries whose seqs follow each other, so that one command reads their
--- messages. It lists the indexes of those entries.
+-- messages. Returns the runs, and for each payload its run or false.
 local function runs_of(payloads)
-  local runs, latest, byte = {}, {}, string.byte
+  local runs, run_at, latest = {}, {unpack(payloads)}, {} -- the copy gives the table its size
+  local byte, unpack_from = string.byte, struct.unpack
   for i = 1, #payloads do
-    local payload = payloads[i]
+    local payload, run = payloads[i], false
     local format, kind, _, id_bytes = byte(payload, FORMAT_AT, FORMAT_AT + 3)
     if format == 1 and kind == 0 and id_bytes == 16 then
-      local name = sub(payload, CONVERSATION_AT, VERSION_AT - 1)
-      local version, seq = byte(payload, VERSION_AT, VERSION_AT + 1)
+      local name, version, seq = unpack_from('c24BB', payload, CONVERSATION_AT)
       if version >= 0x80 or seq >= 0x80 then
-        local _, seq_at = uint_at(payload, VERSION_AT)
-        seq = uint_at(payload, seq_at)
+        seq = uint_at(payload, select(2, uint_at(payload, VERSION_AT)))
       end
-      local run = latest[name]
-      if not run or seq ~= run.first + run.count then
-        run = {name = name, first = seq, count = 0}
+      run = latest[name]
+      if run and seq == run.stop then
+        run.stop = seq + 1
+      else
+        run = {name = name, first = seq, stop = seq + 1, used = 0}
         runs[#runs + 1], latest[name] = run, run
       end
-      local count = run.count + 1
-      run[count], run.count = i, count
     end
+    run_at[i] = run
   end
-  return runs
+  return runs, run_at
 end
 
-local function fill_in_messages(payloads, records)
-  local units = {}
-  for _, run in ipairs(runs_of(payloads)) do
-    local name, last = run.name, run.first + run.count - 1
-    units[name] = units[name] or call('HGET', BUCKET_HINTS, name)
-    if units[name] then
-      local key = key_of({bucket = root .. units[name] .. '/', name = name}, 'messages')
-      local found = call('ZRANGEBYSCORE', key, decimal(run.first), decimal(last))
-      if #found == run.count then
-        for i = 1, #found do records[run[i]] = found[i] end
-      end
+local function find_messages(payloads)
+  local runs, records = runs_of(payloads)
+  local keys, found = {}, {}
+  for _, run in ipairs(runs) do
+    local name = run.name
+    if keys[name] == nil then
+      local unit = call('HGET', BUCKET_HINTS, name)
+      keys[name] = unit and key_of({bucket = root .. unit .. '/', name = name}, 'messages')
+    end
+    if keys[name] then
+      local own = call('ZRANGEBYSCORE', keys[name], decimal(run.first), decimal(run.stop - 1))
+      found[run] = #own == run.stop - run.first and own
     end
   end
-end
-
--- For each payload, its message's record or false.
-local function messages_for(payloads)
-  local records = {}
-  for i = 1, #payloads do records[i] = false end
-  pcall(fill_in_messages, payloads, records) -- the caller meets any damage when it fetches the rest
+  for i = 1, #records do
+    local run = records[i]
+    local own = found[run]
+    if own then run.used = run.used + 1 end
+    records[i] = own and own[run.used] or false
+  end
   return records
+end
+
+-- For each payload, its message's record or false. It gives false alone if it meets damage, which
+-- the caller will meet too when it fetches the messages.
+local function messages_for(payloads)
+  local sound, records = pcall(find_messages, payloads)
+  return sound and records
 end
