@@ -22,7 +22,7 @@ FUZZ_NEEDS := $(patsubst %,build/fuzz/%/fuzzer,$(filter kernels runs operations,
 	$(if $(filter python results,$(TARGET)),.venv/atheris) \
 	$(if $(filter results,$(TARGET)),build/fuzz/results/_results.so)
 
-.PHONY: acceptance services services-stop conformance scale-out stack-kills proto
+.PHONY: acceptance services services-stop conformance scale-out stack-kills owner-kills proto
 .PHONY: test test-all test-newest
 .PHONY: build demo lint test-install torture chaos scale sanitize fuzz need-clang need-redis need-postgres need-chromium clean
 .SECONDARY: $(FUZZED) $(patsubst fuzz/%.c,build/fuzz/harness/%.o,$(wildcard fuzz/*.c))
@@ -108,6 +108,10 @@ scale-out: build services
 # The SDK through many more kills and rebuilds.
 stack-kills: build services
 	QIM_TEST_LONG=1 $(BIN)/pytest -q tests/stack/test_client_kills.py tests/stack/test_client_rebuild.py
+
+# The web examples under gunicorn, through 50 kills of the store's owner in each variant.
+owner-kills: build
+	QIM_TEST_LONG=1 $(BIN)/pytest -q -s tests/examples/test_gunicorn.py $(ARGS)
 
 scale: build
 	$(BIN)/python -m qim_bench.scale $(ARGS)

@@ -1,4 +1,4 @@
-"""Keeps a full-text index of a store's messages: python search_bot.py redis://localhost index.db
+"""Keeps a full-text index of a store's messages: python search_bot.py lsm://./chat index.db
 
 A new index starts at the oldest change that is kept (see `changes_retention`). On CursorExpired
 the bot has missed changes, perhaps recalls, so delete the index and start again.

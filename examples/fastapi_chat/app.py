@@ -1,4 +1,4 @@
-"""A marketplace's chat between buyers and sellers, for any number of workers on one Redis."""
+"""A marketplace's chat between buyers and sellers, for any number of workers on one store."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ from pydantic import BaseModel, Field
 import qim_store
 from qim_store import CursorExpired, CursorInvalid, QimError, direct
 
-STORE_URL = os.environ.get("CHAT_STORE_URL", "redis://localhost")
+STORE_URL = os.environ.get("CHAT_STORE_URL", "lsm://./chat-data")
 TOKEN_SECRET = os.environ["CHAT_TOKEN_SECRET"]
 STATUSES = {
     "INVALID_ARGUMENT": 400,

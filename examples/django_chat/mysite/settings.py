@@ -3,7 +3,7 @@ from pathlib import Path
 
 BASE_DIR = Path(__file__).resolve().parent.parent
 
-# lsm:// belongs to one process. With several workers, use redis://.
+# All the workers on one machine share this directory. For several machines, use redis://.
 CHAT_STORE_URL = os.environ.get("CHAT_STORE_URL", "lsm://./chat-data")
 
 SECRET_KEY = os.environ["DJANGO_SECRET_KEY"]
