@@ -56,7 +56,7 @@ async def running(settings: Settings) -> AsyncIterator[Addresses]:
         cleanup.push_async_callback(host.messenger.close)
         if not host.is_shared and not roles >= set(Role) - {Role.ARCHIVER}:
             raise ConfigError(
-                "this store belongs to one process, which must run every role; leave --role out, "
+                "this store takes one server, which must run every role; leave --role out, "
                 "or use a redis:// or scylla:// store"
             )
         directory = Directory()
@@ -78,7 +78,10 @@ async def running(settings: Settings) -> AsyncIterator[Addresses]:
             server = RpcServer(host, directory, member.credentials, writer, on_login, admin.handle)
             await cleanup.enter_async_context(member.joined(host, server, peers, DRAIN_TIMEOUT_S))
         elif settings.links.port:
-            logger.warning("--rpc-port has no effect: only --certs or a shared store opens it")
+            logger.warning(
+                "--rpc-port has no effect: only --certs, or a store that takes several servers, "
+                "opens it"
+            )
         cleanup.enter_context(directory.complete())  # only while the links are up
         if gateway is not None:
             cleanup.push_async_callback(gateway.drain, DRAIN_TIMEOUT_S)

@@ -73,7 +73,7 @@ def _store_from(given: str | None, *, is_split: bool) -> str:
     if address := os.environ.get("QIM_REDIS_ADDR"):
         return address if "://" in address else f"redis://{address}"
     if is_split:
-        raise CommandError("--role needs a store that processes can share: --store redis://...")
+        raise CommandError("--role needs a store for several servers: --store redis://...")
     return DEFAULT_STORE
 
 
