@@ -4,7 +4,7 @@ Writes become commands (`_rules`), which the pipeline commits (`_write`). Reads 
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping
 from datetime import timedelta
 from os import PathLike
 from typing import Any, Literal, Self, cast
@@ -55,6 +55,8 @@ from qim_store._write.personal import PersonalWrite
 from qim_store.contracts import unbroken
 
 _LISTEN_WAIT_S = 60
+
+OnLoop = Callable[[Callable[[], Coroutine[Any, Any, Any]]], Any]  # runs a call, and waits for it
 
 
 class Messenger:
@@ -458,6 +460,12 @@ class Messenger:
 
     def _survives_fork(self) -> bool:
         return self._core.survives_fork
+
+    def _call_from_thread(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], on_loop: OnLoop
+    ) -> Any:
+        """For a blocking handle, in a thread that may block. A guest has a shorter way."""
+        return on_loop(lambda: getattr(self, name)(*args, **kwargs))
 
     def _naming(self) -> Naming:
         return NUMBERS

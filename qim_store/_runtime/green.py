@@ -10,6 +10,11 @@ import sys
 from typing import Any, Literal
 
 
+def is_loaded() -> bool:
+    """Whether greenlets may share this thread, so that it must not block."""
+    return "gevent" in sys.modules or "eventlet" in sys.modules
+
+
 def patched_by() -> Literal["gevent", "eventlet"] | None:
     """The library that has replaced `threading`'s threads with greenlets, if one has."""
     if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("_thread"):

@@ -24,6 +24,7 @@ from qim_store import (
     direct,
 )
 from qim_store._messenger.sharing import calls, channel, protocol
+from qim_store._messenger.sharing.pending import Request
 from qim_store.testing._harness import Clock
 from tests.lsm.support import finish, in_a_loop, python, until, url_of
 from tests.sharing.support import CHAT, owner_process, shown
@@ -208,6 +209,11 @@ async def test_an_owner_without_workers_delivers_only_while_a_guest_would(tmp_pa
         ]
 
 
+def raw_call(guest, method, arguments):
+    call = guest._call_with(method, protocol.encode(arguments))
+    return guest._answer(method, Request(call, method.effect))
+
+
 @in_a_loop
 async def test_another_protocol_is_refused_and_a_missing_call_fails_alone(tmp_path, monkeypatch):
     with owner_process(url_of(tmp_path)) as owner:
@@ -218,9 +224,9 @@ async def test_another_protocol_is_refused_and_a_missing_call_fails_alone(tmp_pa
         async with qim_store.open(url_of(tmp_path)) as guest:
             later = calls.Method("react", Messenger.recall)
             with pytest.raises(ConfigError, match="has no call react"):
-                await guest._call(later, protocol.encode({}))
+                await raw_call(guest, later, {})
             with pytest.raises(ConfigError, match="sync has no argument thread"):
-                await guest._call(calls.method("sync"), protocol.encode({"user": 1, "thread": 1}))
+                await raw_call(guest, calls.method("sync"), {"user": 1, "thread": 1})
             assert await shown(guest) == []
 
 

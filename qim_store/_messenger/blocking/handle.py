@@ -17,6 +17,8 @@ from qim_store._messenger.blocking.lifetime import Lifetime
 from qim_store._messenger.messenger import Messenger
 from qim_store._messenger.options import Options
 from qim_store._rules.sending import Outgoing
+from qim_store._runtime import green
+from qim_store._runtime.threads import here
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -63,8 +65,12 @@ def _blocking(
                 kwargs[name] = evaluated(kwargs[name])
             elif index < len(args):
                 args = (*args[:index], evaluated(args[index]), *args[index + 1 :])
-        own: Callable[..., Coroutine[Any, Any, T]] = getattr(self._messenger, method.__name__)
-        return self._lifetime.call(lambda: own(*args, **kwargs))
+        messenger, on_loop, name = self._messenger, self._lifetime.call, method.__name__
+        if here.owner is None and not green.is_loaded():
+            result: T = messenger._call_from_thread(name, args, kwargs, on_loop)
+            return result
+        own: Callable[..., Coroutine[Any, Any, T]] = getattr(messenger, name)
+        return on_loop(lambda: own(*args, **kwargs))
 
     return call
 

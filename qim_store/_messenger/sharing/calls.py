@@ -35,6 +35,9 @@ _EFFECTS = {
     **dict.fromkeys(("mark_read", "create_group", "purge"), Effect.IDEMPOTENT),
     "erase_user": Effect.STEPWISE,
 }
+# These may be repeated, and end soon unless they are given a `wait`. See `lines.py`.
+SHORT = {name for name, own in _EFFECTS.items() if own in (Effect.NONE, Effect.IDEMPOTENT)}
+SHORT -= {"send_many", "settle", "purge"}
 _NOT_FORWARDED = "backup", "close"
 
 

@@ -24,7 +24,7 @@ FRAME_MAX_BYTES = 1_024 * MIB
 _LENGTH = struct.Struct("<I")
 _READ_BYTES = 64 * KIB
 _BACKLOG = 4_096
-_NO_SIGNAL: int = getattr(_socket, "MSG_NOSIGNAL", 0)
+NO_SIGNAL: int = getattr(_socket, "MSG_NOSIGNAL", 0)
 _DESCRIPTORS = Path("/proc/self/fd")
 
 
@@ -132,8 +132,7 @@ class Channel:
         """Unless it is sent `now`, it shares a write with the others of this turn of the loop."""
         if self._is_broken:
             return
-        self._output += _LENGTH.pack(len(frame))
-        self._output += frame
+        self._output += framed(frame)
         if self._is_full:
             return
         if now:
@@ -186,7 +185,7 @@ class Channel:
         if self._is_broken or not self._output:
             return
         try:
-            del self._output[: self._socket.send(self._output, _NO_SIGNAL)]
+            del self._output[: self._socket.send(self._output, NO_SIGNAL)]
         except BlockingIOError:
             pass
         except OSError:
@@ -213,8 +212,12 @@ class Channel:
             self._ended()
 
 
+def framed(frame: bytes) -> bytes:
+    return _LENGTH.pack(len(frame)) + frame
+
+
 def take_frames(data: bytearray) -> list[bytes]:
-    """Remove the whole frames from the start of the data. Each follows its length, in 4 bytes."""
+    """Remove the whole frames from the start of the data."""
     frames, start = [], 0
     with memoryview(data) as view:
         while (body := start + _LENGTH.size) <= len(view):

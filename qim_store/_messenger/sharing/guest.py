@@ -21,6 +21,7 @@ from qim_store._messenger.core import wrong_loop
 from qim_store._messenger.options import Settings
 from qim_store._messenger.sharing import channel, store_calls, terms
 from qim_store._messenger.sharing.calls import Effect
+from qim_store._messenger.sharing.lines import Lines
 from qim_store._messenger.sharing.link import Link
 from qim_store._messenger.sharing.owner import Owner
 from qim_store._messenger.sharing.pending import Pending, Request
@@ -76,6 +77,7 @@ class Guest:
     def _reset(self) -> None:
         """Set all that belongs to one process. A forked child links up at its first call."""
         self.owner: Owner | None = None  # its own, once it has the lock
+        self.lines: Lines | None = None  # while it is linked to another handle
         self.holder = "another process"
         self.run_token = os.urandom(8)  # it changes when writes that weren't durable may be lost
         self.call_order = CallOrder()
@@ -125,21 +127,21 @@ class Guest:
     def new_key(self) -> str:
         return f"{self._key_prefix}{next(self._key_numbers):x}"
 
-    async def call(self, call: Call, effect: Effect) -> tuple[Raw, Request]:
+    async def call(self, request: Request) -> Raw:
         """The call takes its place in the order before this first waits."""
         if self._closing is not None:
             raise StoreClosed("the store closed before this call began")
-        request = self._pending.submit(call, effect)
+        self._pending.submit(request)
         self._watch()
         try:
-            return await request.future, request
+            return await request.future
         finally:
             self._pending.forget(request)
 
     async def ask(self, asked: Terms) -> None:
         """Change the terms, with this owner and with later ones."""
         self.check_usable()
-        await self.call(Call(0, JOIN, Raw(encode(asked))), Effect.NONE)
+        await self.call(Request(Call(0, JOIN, Raw(encode(asked))), Effect.NONE))
         self.terms = terms.later_terms(asked)
 
     @contextmanager
@@ -167,6 +169,7 @@ class Guest:
 
     async def _close(self) -> None:
         pending, closed = self._pending, StoreClosed("the store was closed during this call")
+        self._close_lines()
         async with self._ownership:
             if self._loop is None:
                 self._has_left = True
@@ -271,6 +274,8 @@ class Guest:
                 return False
             self.greeting, self.terms = greeting, terms.later_terms(self.terms)
             self._pending.attach(link.channel)
+            if self.owner is None and self._closing is None:
+                self.lines = Lines(self._directory, greeting, self.terms)
             return True
         finally:
             if self._pending.channel is None:
@@ -303,6 +308,7 @@ class Guest:
         self._link, pending = None, self._pending
         if pending.channel is None:
             return
+        self._close_lines()
         pending.detach(self.holder)
         if not link.heard_goodbye:
             self.run_token = os.urandom(8)
@@ -311,6 +317,11 @@ class Guest:
                 if request.call.name in store_calls.WRITES:  # it may build on what was lost
                     pending.fail(request, lost)
         self._link_up_soon()
+
+    def _close_lines(self) -> None:
+        lines, self.lines = self.lines, None
+        if lines is not None:
+            lines.close()
 
     def _hang_up(self) -> None:
         if self._link is not None:

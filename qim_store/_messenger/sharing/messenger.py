@@ -4,24 +4,25 @@ import functools
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextlib import nullcontext, suppress
 from os import PathLike
+from time import monotonic
 from typing import Any, Self
 
 from msgspec import Raw
 from msgspec.structs import asdict, replace
 
 from qim_store._base import checks
-from qim_store._base.errors import OutcomeUnknown, QimError
+from qim_store._base.errors import OutcomeUnknown, Overloaded, QimError, StoreClosed
 from qim_store._base.results import SendAck
 from qim_store._formats import ids
 from qim_store._messenger.core import cannot_back_up_parts
-from qim_store._messenger.messenger import Messenger
+from qim_store._messenger.messenger import Messenger, OnLoop
 from qim_store._messenger.sending import message_list
 from qim_store._messenger.sharing import calls, link, terms
 from qim_store._messenger.sharing.calls import Effect, Method
 from qim_store._messenger.sharing.guest import Guest
-from qim_store._messenger.sharing.pending import Request, after_repeat
+from qim_store._messenger.sharing.pending import Request, after_repeat, in_doubt
 from qim_store._messenger.sharing.performing import messenger_for
-from qim_store._messenger.sharing.protocol import Call, encode, error_from
+from qim_store._messenger.sharing.protocol import Answer, Call, encode, error_from
 from qim_store._read.reader import page_limit
 from qim_store._rules.sending import Outgoing
 from qim_store._write.batcher import BATCH_MAX_BYTES
@@ -82,26 +83,66 @@ class GuestMessenger(Messenger):
             return None
         return messenger_for(owner.core, self._tenant, self._not_after_ms)
 
-    async def _forward(self, method: Method, given: dict[str, Any]) -> Any:
-        guest, is_send = self._guest, method.name == "send"
-        if is_send and given.get(_KEY) is None:
-            given[_KEY] = guest.new_key()  # so that it can be repeated
-        arguments = encode(method.parameters.prepared(given))
+    def _call_from_thread(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], on_loop: OnLoop
+    ) -> Any:
+        """Try a line before the event loop."""
+        lines = self._guest.lines
+        if (
+            lines is None
+            or name not in calls.SHORT
+            or kwargs.get("wait")
+            or self._guest.call_order.last
+        ):
+            return super()._call_from_thread(name, args, kwargs, on_loop)
+        method, began_s = calls.method(name), monotonic()
+        given = method.parameters.by_name(args, kwargs)
+        call = self._call_of(method, given)
+        reply, next_id = lines.call(call)
+        next_id = None if method.effect is Effect.NONE else next_id
+        if isinstance(reply, Answer):
+            return link.decoded(method.decode_result, reply.result, self._guest.holder)
+        if reply is not None and not isinstance(error := error_from(reply.error), StoreClosed):
+            raise error
+
+        async def again() -> Any:
+            self._guest.check_usable()
+            request = Request(call, method.effect)
+            request.began_s, request.next_id = began_s, next_id
+            request.begin_again()
+            return await self._forward(method, given, request)
+
+        try:
+            return on_loop(again)
+        except (StoreClosed, Overloaded) as refusal:
+            if next_id is None:
+                raise
+            raise in_doubt(refusal, given.get(_KEY)) from refusal
+
+    def _call_of(self, method: Method, given: dict[str, Any]) -> Call:
+        if method.name == "send" and given.get(_KEY) is None:
+            given[_KEY] = self._guest.new_key()  # so that it can be repeated
+        return self._call_with(method, encode(method.parameters.prepared(given)))
+
+    def _call_with(self, method: Method, arguments: bytes) -> Call:
+        scope = self._tenant, self._not_after_ms, page_limit.get()
+        return Call(0, method.name, Raw(arguments), *scope)
+
+    async def _forward(self, method: Method, given: dict[str, Any], request: Request) -> Any:
+        guest = self._guest
         if guest.call_order.last and method.effect is not Effect.NONE:
             with guest.call_order.join(self._order_keys(given)) as place:
                 await place.wait()
         try:
-            result, request = await self._call(method, arguments)
+            result = await self._answer(method, request)
         except OutcomeUnknown as error:
             error.client_message_id = given.get(_KEY)
             raise
-        return _as_first_attempt(result, request, set()) if is_send else result
+        return _as_first_attempt(result, request, set()) if method.name == "send" else result
 
-    async def _call(self, method: Method, arguments: bytes) -> tuple[Any, Request]:
-        call = Call(0, method.name, Raw(arguments), self._tenant, self._not_after_ms)
-        call.page_limit_bytes = page_limit.get()
-        result, request = await self._guest.call(call, method.effect)
-        return link.decoded(method.decode_result, result, self._guest.holder), request
+    async def _answer(self, method: Method, request: Request) -> Any:
+        result = await self._guest.call(request)
+        return link.decoded(method.decode_result, result, self._guest.holder)
 
     def _order_keys(self, given: dict[str, Any]) -> list[Hashable]:
         conversation = given.get("conversation")
@@ -130,9 +171,11 @@ class GuestMessenger(Messenger):
     async def _send_some(self, step: list[tuple[Any, Raw] | QimError]) -> list[SendAck | QimError]:
         sent = [entry for entry in step if isinstance(entry, tuple)]
         answers: list[Any]
+        method = calls.method("send_many")
         try:
             arguments = encode({"messages": [encoded for _, encoded in sent]})
-            answers, request = await self._call(calls.method("send_many"), arguments)
+            request = Request(self._call_with(method, arguments), method.effect)
+            answers = await self._answer(method, request)
         except QimError as error:
             answers = [type(error)(str(error)) for _ in sent]
         else:
@@ -166,7 +209,10 @@ def _forwarded(name: str) -> Callable[..., Awaitable[Any]]:
         if (direct := self._direct()) is not None:
             return await getattr(direct, name)(*args, **kwargs)
         method = calls.method(name)
-        return await self._forward(method, method.parameters.by_name(args, kwargs))
+        given = method.parameters.by_name(args, kwargs)
+        return await self._forward(
+            method, given, Request(self._call_of(method, given), method.effect)
+        )
 
     return call
 

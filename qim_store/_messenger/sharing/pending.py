@@ -24,6 +24,7 @@ from qim_store._base.errors import (
     StoreClosed,
     Unavailable,
 )
+from qim_store._base.results import ClientMessageId
 from qim_store._messenger.sharing.calls import Effect
 from qim_store._messenger.sharing.channel import FRAME_MAX_BYTES, Channel
 from qim_store._messenger.sharing.protocol import (
@@ -41,7 +42,7 @@ from qim_store._write.batcher import QUEUE_MAX_BYTES, QUEUE_MAX_ITEMS
 _OWNERS_MAX = 16
 _LASTED_S = 5.0
 # Elsewhere a hang-up discards the input that has not been read, which may say what was taken.
-_HEARS_ALL_THAT_WAS_TAKEN = sys.platform == "linux"
+HEARS_ALL_THAT_WAS_TAKEN = sys.platform == "linux"
 
 
 class Request:
@@ -56,6 +57,11 @@ class Request:
         self.next_id: bytes | None = None  # from the first Taken, and None until then
         self.was_repeated = False  # after it was taken
 
+    def begin_again(self) -> None:
+        self.sent_s = monotonic()
+        self.was_repeated = self.call.was_taken = self.next_id is not None
+        self.call.waited_s = self.sent_s - self.began_s
+
 
 class Pending:
     def __init__(self) -> None:
@@ -64,18 +70,18 @@ class Pending:
         self.channel: Channel | None = None  # while an owner is serving
         self._number = self._bytes = 0
 
-    def submit(self, call: Call, effect: Effect) -> Request:
+    def submit(self, request: Request) -> None:
         """Send the call, now or once there is an owner. Call `forget` when done with it."""
+        call = request.call
         if len(self.requests) >= QUEUE_MAX_ITEMS or self._bytes >= QUEUE_MAX_BYTES:
             raise Overloaded("too many calls are waiting; let some finish, then try again")
         if len(call.arguments) >= FRAME_MAX_BYTES:
             raise PayloadTooLarge(f"a call's arguments may have {FRAME_MAX_BYTES:,} bytes in all")
         call.number = self._number = self._number + 1
-        request = self.requests[call.number] = Request(call, effect)
+        self.requests[call.number] = request
         self._bytes += len(call.arguments)
         if self.channel is not None:
             self._send(self.channel, request)
-        return request
 
     def forget(self, request: Request) -> None:
         """If it has no answer yet, tell the owner that nobody wants one."""
@@ -100,15 +106,14 @@ class Pending:
 
     def attach(self, channel: Channel) -> None:
         """Send the calls that are waiting to a new owner, in order."""
-        self.channel, now_s = channel, monotonic()
+        self.channel = channel
         for request in self.requests.values():
-            request.was_repeated = request.call.was_taken = request.next_id is not None
-            request.call.waited_s, request.sent_s = now_s - request.began_s, now_s
+            request.begin_again()
             self._send(channel, request)
 
     def detach(self, holder: str) -> None:
         """The owner has gone, and all that it sent has been heard."""
-        if not _HEARS_ALL_THAT_WAS_TAKEN:
+        if not HEARS_ALL_THAT_WAS_TAKEN:
             self.hear(Taken(self._number, b""))
         self.channel, now_s = None, monotonic()
         self.untaken.clear()
@@ -128,7 +133,7 @@ class Pending:
     def fail(self, request: Request, error: QimError) -> None:
         """Fail it for a reason that lies outside the call."""
         own = copy.copy(error)  # each caller raises its own, with its own traceback
-        self._raise(request, own if request.next_id is None else _doubt(own))
+        self._raise(request, own if request.next_id is None else in_doubt(own))
 
     def _raise(self, request: Request, error: Exception) -> None:
         self._remove(request.call.number)
@@ -148,10 +153,11 @@ class Pending:
 
 def after_repeat(error: Exception) -> Exception:
     """A refusal of the call itself stands. Any other error says nothing of the first attempt."""
-    return _doubt(error) if isinstance(error, Unavailable | ConfigError | CorruptEntry) else error
+    return in_doubt(error) if isinstance(error, Unavailable | ConfigError | CorruptEntry) else error
 
 
-def _doubt(cause: Exception) -> OutcomeUnknown:
-    doubt = OutcomeUnknown(f"the write may or may not have happened; repeat it. The cause: {cause}")
+def in_doubt(cause: Exception, key: ClientMessageId | None = None) -> OutcomeUnknown:
+    text = f"the write may or may not have happened; repeat it. The cause: {cause}"
+    doubt = OutcomeUnknown(text, client_message_id=key)
     doubt.__cause__ = cause
     return doubt

@@ -11,6 +11,7 @@ from msgspec import Raw
 from qim_store._messenger.sharing import link, store_calls
 from qim_store._messenger.sharing.calls import Effect
 from qim_store._messenger.sharing.guest import Guest
+from qim_store._messenger.sharing.pending import Request
 from qim_store._messenger.sharing.protocol import Call, Greeting
 from qim_store._storage.stores import Stores
 from qim_store.contracts import Backend, Store, check_unbroken
@@ -53,7 +54,7 @@ class _ForwardingBackend(Backend):
             with guest.calling_own_stores():
                 return await method.on(owner.stores)(*args, **kwargs)
         call = Call(0, name, Raw(method.encode_arguments(args, kwargs)))
-        result, _ = await guest.call(call, Effect.ONCE if writes else Effect.NONE)
+        result = await guest.call(Request(call, Effect.ONCE if writes else Effect.NONE))
         if not writes:  # it may have been repeated on another owner
             check_unbroken(guest, guest.run_token)
         return link.decoded(method.decode_result, result, guest.holder)
