@@ -62,11 +62,11 @@ async def test_a_second_batch_goes_on_beside_the_first_but_overtakes_nothing(ser
         sends += [im.send(peer, direct(1, peer), "b") for peer in range(3, 100)]
         first, *others = map(asyncio.create_task, sends)
         await stalled.reached()
-        await others[-1]
         sends = [im.send(1, CHAT, "c"), im.send(1, direct(1, 100), "a", client_message_id="k")]
         sends += [im.send(peer, direct(1, peer), "b") for peer in range(101, 200)]
         later, rival, *more = map(asyncio.create_task, sends)
-        await asyncio.wait(more, timeout=0.05)
+        await others[-1]
+        await asyncio.wait(more[:1], timeout=2)  # unless recovery is waiting for the stalled one
         assert not any(own.done() for own in (first, later, rival))
         stalled.release()
         await asyncio.gather(first, later, *others, *more)
