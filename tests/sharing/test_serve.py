@@ -17,6 +17,7 @@ pytestmark = pytest.mark.full
 # User 1 sends each line of its input. For an empty line, it prints what user 2 has sent since.
 _APPLICATION = """
     with qim_store.open_blocking(URL) as im:
+        im.settle()
         cursor = im.conversations(1).cursor
         print("ready")
         for line in sys.stdin:
