@@ -48,6 +48,7 @@ TOOLKIT = """
     are_essential_events check_keys check_scan check_stream claim_prefix confirmed_versions
     count_users decode_page_position decode_page_token encode_page_token encode_record first_choice
     first_page for_each in_blocking_handle is_essential_commit is_essential_note is_group
+    after_fork
     leave_to_parent may_create missing_message normalize_users pack_users patched_by plan_batch
     prefix_option route run_and_report split_by_shard start_thread subtract_users switch_option
     tenant_of tls_options unite_users unpack_users wait_for_event weakest

@@ -12,6 +12,7 @@ from qim_store._base.errors import ConfigError, NotFound
 from qim_store._base.results import Durability
 from qim_store._base.text import counted
 from qim_store._messenger.options import Settings
+from qim_store._runtime.forks import notice_fork
 from qim_store._storage import seal
 from qim_store._storage.stores import Archiving, Stores, registry_of
 from qim_store._storage.tiers import TieredMessages, hold_outbox
@@ -49,6 +50,7 @@ Admit = Callable[[Backend], Awaitable[None]]
 
 
 async def open_backend(url: StoreUrl, options: BackendOptions) -> Backend:
+    notice_fork()
     backend: Backend = await _entry_point(url).load()(url, options)
     return backend
 

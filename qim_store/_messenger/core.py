@@ -19,7 +19,7 @@ from qim_store._messenger.named_ids.names import Names, fix_id_type, stored_id_t
 from qim_store._messenger.options import OptionKeeper, Settings
 from qim_store._read.reader import Reader
 from qim_store._rules.retention import KEEP_ALL, Values
-from qim_store._runtime.threads import leave_to_parent
+from qim_store._runtime.forks import after_fork, leave_to_parent
 from qim_store._storage import seal
 from qim_store._storage.stores import Stores
 from qim_store._write.pipeline import Pipeline
@@ -222,4 +222,4 @@ def _leave_pipelines_to_parent() -> None:
 
 
 _SHARED: weakref.WeakSet[Core] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_leave_pipelines_to_parent)
+after_fork(_leave_pipelines_to_parent)

@@ -32,7 +32,7 @@ async def sync(
         try:
             page = await (_long_poll(reader, request, wait_s) if wait_s else _pull(reader, request))
         except LaneNotReady:
-            if reader.stores.mailboxes.backend.exclusive:
+            if not reader.pipeline.may_hand_over():
                 raise
             page = await _pull_after_handover(reader, request)
         events: list[Event] = []

@@ -5,7 +5,6 @@ other threads end and before `atexit` handlers run.
 """
 
 import asyncio
-import ctypes
 import threading
 from _queue import SimpleQueue  # monkey-patching replaces the one in `queue`
 from collections.abc import Callable
@@ -174,11 +173,3 @@ async def in_thread(job: Callable[[], T], undo: Callable[[T], object] = id) -> T
         with suppress(Exception):
             undo(await future)
         raise
-
-
-def leave_to_parent(copy: object) -> None:
-    """In a forked child, keep an inherited object from ever being finalized, even at exit.
-
-    Finalizing it would clean up the parent's tasks, on an event loop whose poller the two share.
-    """
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(copy))

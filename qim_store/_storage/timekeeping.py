@@ -220,6 +220,9 @@ class IdSource:
         """See `HybridClock.lowest_next`. It is empty until `prepare` or `ready` has been called."""
         return b"" if self._writer is None else self._writer[1].lowest_next()
 
+    def has_issued(self, event_id: bytes) -> bool:
+        return self._writer is not None and self._writer[1].has_issued(event_id)
+
     async def forget_wall_time(self) -> None:
         """Accept the clock as it is. Windows keep their ends, so ids still never repeat."""
         keeper = self._time.keeper

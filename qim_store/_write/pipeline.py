@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from time import monotonic
 
 from msgspec.structs import replace
 
@@ -63,6 +64,7 @@ class Pipeline:
         self._ready: set[str] = set()
         self._closed = False
         self.has_workers = False
+        self.handover_until_s = 0.0  # see `may_hand_over`
         self.time = Timekeeping(time, stores.registry)
         self.ids = IdSource(stores.registry, owner, self.time)
         self.trimmer = Trimmer(stores, time, options)
@@ -183,6 +185,10 @@ class Pipeline:
             engine=dict(engine),
         )
 
+    def may_hand_over(self) -> bool:
+        """Whether delivery may be passing to another handle, so that callers should wait."""
+        return not self.stores.mailboxes.backend.exclusive or monotonic() < self.handover_until_s
+
     async def gets_wakeups(self, shard: int) -> bool:
         """Whether this handle hears of the shard's new entries, so that a long poll can sleep."""
         followed = await self.stores.mailboxes.follow(shard, self.watchers.hear)
@@ -201,7 +207,7 @@ class Pipeline:
         if self._closed:
             raise StoreClosed("the store was closed before it had settled")
         self.health.check_jobs(stages)
-        if not self.has_workers and self.stores.mailboxes.backend.exclusive:
+        if not (self.has_workers or self.may_hand_over()):
             raise Unavailable("nothing delivers while this store is open with workers=False")
 
     async def _check_log(self, shard: int) -> None:

@@ -11,7 +11,7 @@
   functions for packed users, and the `*_page_*` functions for the tokens of listings.
 - **URLs.** The `*_option` functions, `may_create` and `allows_unsafe_dev` read common options.
 - **Concurrency.** `Backoff` and `for_each` are for tasks. `Pool`, `Flag` and `start_thread` use
-  real threads even under gevent, and `leave_to_parent` is for a forked child.
+  real threads even under gevent, and `after_fork` and `leave_to_parent` are for a forked child.
 """
 
 from qim_store._base.constants import (
@@ -45,9 +45,10 @@ from qim_store._formats.users import union as unite_users
 from qim_store._formats.users import unpack as unpack_users
 from qim_store._rules.views import missing_message
 from qim_store._runtime import threads
+from qim_store._runtime.forks import after_fork, leave_to_parent
 from qim_store._runtime.green import patched_by
 from qim_store._runtime.tasks import Backoff, for_each, wait_for_event
-from qim_store._runtime.threads import Flag, Pool, leave_to_parent, run_and_report, start_thread
+from qim_store._runtime.threads import Flag, Pool, run_and_report, start_thread
 from qim_store.contracts._full_store import (
     are_essential_events,
     is_essential_commit,
@@ -103,6 +104,7 @@ __all__ = [
     "Servers",
     "ShardState",
     "ShardedMailboxStore",
+    "after_fork",
     "allows_unsafe_dev",
     "apply_stepwise",
     "are_essential_events",

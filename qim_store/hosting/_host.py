@@ -1,16 +1,17 @@
 """The Host: a store as one process of a server sees it."""
 
+import asyncio
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, contextmanager, suppress
 from typing import Any, NamedTuple, Self
 
 from msgspec.structs import replace
 
-from qim_store._base.errors import ConfigError, CorruptEntry, InvalidArgument
+from qim_store._base.errors import ConfigError, CorruptEntry, InvalidArgument, QimError
 from qim_store._base.results import HandleStats, Unread
 from qim_store._formats import ids, users
 from qim_store._messenger import opening
-from qim_store._messenger.core import Core
+from qim_store._messenger.core import WATCH_EVERY_S, Core
 from qim_store._messenger.messenger import Messenger
 from qim_store._messenger.options import Options
 from qim_store._messenger.sharing.messenger import GuestMessenger
@@ -57,6 +58,7 @@ class Host:
         # If another handle owns an `lsm://` store, the core only reads, through that handle.
         self._core = core
         self._guest = messenger._guest if isinstance(messenger, GuestMessenger) else None
+        self._owners_stats: HandleStats | None = None
         self.identity = core.pipeline.identity
         self.is_shared = core.survives_fork and self._guest is None  # several hosts can run on it
         self.now_ms = core.now_ms
@@ -81,8 +83,19 @@ class Host:
                     f"this store has ids={id_type.__name__}, and the servers take only int ids; "
                     "use it through the library, or give them another store"
                 )
+            host = cls(messenger, core)
+            if host._guest is not None:
+                host._owners_stats = (await messenger.stats()).handle
+                following = asyncio.create_task(host._follow_owners_stats())
+                host._guest.before_closing.callback(following.cancel)
             cleanup.pop_all()
-        return cls(messenger, core)
+        return host
+
+    async def _follow_owners_stats(self) -> None:
+        while True:
+            await asyncio.sleep(WATCH_EVERY_S)
+            with suppress(QimError):
+                self._owners_stats = (await self.messenger.stats()).handle
 
     @property
     def dedup_window_ms(self) -> int:
@@ -208,9 +221,10 @@ class Host:
         return await unread.read_state(self._core.reader, user, key)
 
     def stats(self) -> HandleStats:
-        """This process's own figures. Unlike `Messenger.stats`, it does no I/O."""
-        owner = self._guest and self._guest.owner
-        return ((owner and owner.core) or self._core).pipeline.stats()
+        """This process's figures, or those of its `lsm://` store's owner. It does no I/O."""
+        if (known := self._owners_stats) is not None:
+            return replace(known, invariants=dict(known.invariants))
+        return self._core.pipeline.stats()
 
     async def leases(self) -> dict[str, tuple[bytes, int] | None]:
         """For each job, the identity of its holder and the lease's epoch."""

@@ -11,7 +11,7 @@ from functools import partial
 from qim_store import OutcomeUnknown, QimError, StoreClosed, StoreLocked, Unavailable
 from qim_store._native import lib
 from qim_store.contracts import BackendOptions
-from qim_store.contracts.toolkit import decode_page_token, encode_page_token
+from qim_store.contracts.toolkit import after_fork, decode_page_token, encode_page_token
 from qim_store.lsm import _recovery
 from qim_store.lsm._catalog import Catalog, ManifestInDoubt
 from qim_store.lsm._directory import SYNCED, Directory, torn_name
@@ -39,7 +39,7 @@ def _count_fork() -> None:
     _forks += 1
 
 
-os.register_at_fork(after_in_child=_count_fork)
+after_fork(_count_fork)
 
 
 class Engine:

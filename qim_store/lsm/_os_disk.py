@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
-from qim_store.contracts.toolkit import Pool, run_and_report
+from qim_store.contracts.toolkit import Pool, after_fork, run_and_report
 from qim_store.lsm._disk import Disk, Done, File, Lock, Workers
 
 _NO_WAIT: int | None = getattr(os, "RWF_NOWAIT", None)
@@ -137,7 +137,7 @@ def _drop_inherited_files() -> None:
             file.drop()
 
 
-os.register_at_fork(after_in_child=_drop_inherited_files)
+after_fork(_drop_inherited_files)
 
 
 class OsDisk(Disk):

@@ -15,6 +15,7 @@ Invariants:
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -313,7 +314,8 @@ class Writer:
             )
         return Unavailable(
             f"writing to {path} failed ({self.failure}). Nothing "
-            "acknowledged is lost. Fix the cause, then close the store and open it again."
+            "acknowledged is lost. Fix the cause, then close the store and open it again "
+            f"in process {os.getpid()}, which owns it."
         )
 
     def check_writable(self) -> None:

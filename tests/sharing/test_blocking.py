@@ -1,7 +1,8 @@
-"""A blocking guest's threads call the owner themselves, and fall back on its event loop."""
+"""A blocking guest's threads read from the owner themselves, and fall back on its event loop."""
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from threading import Timer, get_ident
 
 import pytest
 
@@ -11,7 +12,7 @@ from qim_store._messenger.sharing import guest as guests
 from qim_store._messenger.sharing import lines
 from qim_store._runtime import green
 from tests.lsm.support import finish, url_of
-from tests.sharing.support import CHAT, freeze, owner_process, thaw
+from tests.sharing.support import CHAT, freeze, owner_process
 
 
 @pytest.fixture(autouse=True)
@@ -23,41 +24,45 @@ def texts(im, chat=CHAT):
     return [message.text for message in im.history(1, chat, limit=1_000).messages]
 
 
-def test_short_calls_leave_the_event_loop_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "PATIENCE_S", 100)
+def test_short_reads_leave_the_event_loop_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "PATIENCE_MS", 100_000)
     with qim_store.open_blocking(url_of(tmp_path)), qim_store.open_blocking(url_of(tmp_path)) as im:
         im.tenant(2).send(1, CHAT, "direct" * 100_000)
         with pytest.raises(NotFound):
-            im.send(1, group(1), "nowhere")
+            im.members(group(1))
         assert (texts(im), texts(im.tenant(2))) == ([], ["direct" * 100_000])
-        assert im._messenger._guest._pending._number == 0
+        assert im._messenger._guest._pending._number == 1
     with pytest.raises(StoreClosed):
-        im.send(1, CHAT, "closed")
+        texts(im)
 
 
-@pytest.mark.parametrize("moment", ["before", "after"])
-def test_a_send_in_flight_is_stored_once(tmp_path, moment):
+def test_a_read_in_flight_is_answered_by_the_next_owner(tmp_path):
     with (
-        owner_process(url_of(tmp_path), dies=(moment, "send")) as owner,
+        owner_process(url_of(tmp_path), dies=("before", "history")) as owner,
         qim_store.open_blocking(url_of(tmp_path)) as im,
     ):
-        assert not im.send(1, CHAT, "once").duplicate
+        im.send(1, CHAT, "kept")
+        assert texts(im) == ["kept"]
         assert owner.wait() == -signal.SIGKILL
-        assert texts(im) == ["once"]
 
 
-def test_a_frozen_owner_never_stores_a_send_that_was_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "PATIENCE_S", 0.2)
+def test_a_read_from_a_frozen_owner_ends_by_a_signal_or_by_itself(tmp_path, monkeypatch):
+    def time_out(*_):
+        raise TimeoutError
+
     with owner_process(url_of(tmp_path)) as owner, qim_store.open_blocking(url_of(tmp_path)) as im:
-        im.send(1, CHAT, "before")
+        assert texts(im) == []
         freeze(owner)
+        monkeypatch.setattr(lines, "PATIENCE_MS", 100_000)
+        before = signal.signal(signal.SIGUSR1, time_out)
+        Timer(0.3, signal.pthread_kill, [get_ident(), signal.SIGUSR1]).start()
+        with pytest.raises(TimeoutError):
+            texts(im)
+        signal.signal(signal.SIGUSR1, before)
+        monkeypatch.setattr(lines, "PATIENCE_MS", 50)
         monkeypatch.setattr(guests, "TICK_S", 0.05)
         with pytest.raises(Unavailable, match=f"process {owner.pid} "):
-            im.send(1, CHAT, "never")
-        monkeypatch.undo()
-        thaw(owner)
-        finish(owner)
-        assert texts(im) == ["before"]
+            texts(im)
 
 
 def test_more_threads_than_lines_go_on_while_the_owner_leaves(tmp_path):

@@ -1,5 +1,7 @@
 """A handle that a forked child inherits becomes a guest."""
 
+import sys
+
 import pytest
 
 from tests.lsm.support import finish, python, url_of
@@ -73,3 +75,28 @@ def test_an_async_handle_goes_on_in_a_child_with_a_loop_of_its_own(tmp_path):
         asyncio.run(main())
     """
     assert finish(python(PRELUDE + code, url_of(tmp_path))) == "child\n"
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="later versions need their hooks to be run")
+@pytest.mark.parametrize("parent_is", ["owner", "guest"])
+def test_children_of_a_fork_in_c_share_no_connection(tmp_path, parent_is):
+    code = """
+        import ctypes, time
+        im = qim_store.open_blocking(URL)
+        for user in (1, 2):
+            im.send(user, qim_store.direct(user, 9), f"secret of {user}")
+            im.unread_total(user)
+        sys.setswitchinterval(100)  # no thread may be asking for the GIL at such a fork
+        children = []
+        for user in (1, 2):
+            time.sleep(0.05)
+            if not (pid := ctypes.PyDLL(None).fork()):
+                sys.setswitchinterval(0.005)
+                pages = [im.history(user, qim_store.direct(user, 9)) for _ in range(100)]
+                os._exit({page.messages[0].text for page in pages} != {f"secret of {user}"})
+            children.append(pid)
+        print(*[os.waitpid(pid, 0)[1] for pid in children])
+    """
+    url = url_of(tmp_path / "store")
+    with owner_process(url if parent_is == "guest" else url_of(tmp_path / "another")):
+        assert finish(python(code, url)).split() == ["0", "0"]

@@ -24,6 +24,7 @@ from qim_store import (
     direct,
 )
 from qim_store._messenger.sharing import calls, channel, protocol
+from qim_store._messenger.sharing import owner as owners
 from qim_store._messenger.sharing.pending import Request
 from qim_store.testing._harness import Clock
 from tests.lsm.support import finish, in_a_loop, python, until, url_of
@@ -53,6 +54,14 @@ async def test_the_first_handle_is_a_plain_one_and_leaves_no_socket(tmp_path):
         assert type(im) is Messenger
         assert stat.S_IMODE((tmp_path / "SOCKET").stat().st_mode) == 0o600
     assert not (tmp_path / "SOCKET").exists()
+
+
+@in_a_loop
+async def test_a_socket_that_was_removed_is_made_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(owners, "_CHECK_SOCKET_S", 0.01)
+    async with qim_store.open(url_of(tmp_path)):
+        (tmp_path / "SOCKET").unlink()
+        await (await qim_store.open(url_of(tmp_path))).close()
 
 
 def test_two_blocking_handles_in_one_process(tmp_path):

@@ -40,6 +40,45 @@ async def test_a_callers_own_retry_is_still_a_duplicate(tmp_path):
             assert await shown(im) == ["a", "b"]
 
 
+@pytest.mark.parametrize("moment", ["before", "after"])
+@in_a_loop
+async def test_one_of_several_callers_with_one_key_is_told_that_it_is_first(tmp_path, moment):
+    with owner_process(url_of(tmp_path), dies=(moment, "send")) as owner:
+        async with qim_store.open(url_of(tmp_path)) as one, qim_store.open(url_of(tmp_path)) as two:
+            freeze(owner)
+            calls = (im.send(1, CHAT, "once", client_message_id="k") for im in (one, one, two))
+            acks = asyncio.gather(*calls)
+            await asyncio.sleep(0.01)
+            thaw(owner)
+            assert sorted(ack.duplicate for ack in await acks) == [False, True, True]
+
+
+@in_a_loop
+async def test_an_owner_without_workers_waits_for_the_guests_that_have_them(tmp_path):
+    url = url_of(tmp_path)
+    with owner_process(url) as first:
+        async with qim_store.open(url, workers=False) as web:
+            first.kill()
+            await web.send(1, CHAT, "waits")
+            settling = await sent_to_owner(web, web.settle())
+            pipeline = web._guest.owner.core.pipeline
+            assert pipeline.handover_until_s
+            pipeline.handover_until_s += 600  # however slow this machine is
+            async with qim_store.open(url):
+                await settling
+                assert len((await web.sync(2)).events) == 1
+
+
+@in_a_loop
+async def test_settle_keeps_its_timeout_when_the_owner_is_frozen(tmp_path, monkeypatch):
+    monkeypatch.setattr(guests, "TICK_S", 600)
+    with owner_process(url_of(tmp_path)) as owner:
+        async with qim_store.open(url_of(tmp_path)) as im:
+            freeze(owner)
+            with pytest.raises(Unavailable, match=f"process {owner.pid} .* 0.01 s"):
+                await im.settle(timeout=0.01)
+
+
 @in_a_loop
 async def test_a_send_is_not_repeated_once_its_key_may_be_forgotten(tmp_path):
     with owner_process(url_of(tmp_path), dies=("after", "send")):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import subprocess
 import sys
+import threading
 from contextlib import AsyncExitStack
 
 import pytest
@@ -13,7 +14,9 @@ from qim_store import Outgoing, PayloadTooLarge, StoreLocked, Unavailable, direc
 from qim_store._messenger.opening import open_for_reading
 from qim_store._messenger.options import settings
 from qim_store._messenger.sharing import owner as owners
-from qim_store.contracts import unbroken
+from qim_store._tools.audit.passes import open_and_audit
+from qim_store._tools.transfer.commands import export_store
+from qim_store._tools.transfer.exporter import Scope
 from qim_store.hosting import Host, MessageRef, PageTooLarge, pages_up_to, users
 from tests.lsm.support import in_a_loop, until, url_of
 from tests.sharing.support import CHAT, owner_process, shown
@@ -73,26 +76,45 @@ async def test_a_tool_that_came_first_gives_way_and_goes_on(tmp_path):
     await (await qim_store.open(url := url_of(tmp_path))).close()
     async with AsyncExitStack() as cleanup:
         tools = [await open_for_reading(settings(url, {}), cleanup) for _ in range(2)]
-        with unbroken():
-            for count in range(3):
-                for stores in tools:
-                    assert len((await stores.messages.list_conversations(None, 10))[0]) == count
-                async with qim_store.open(url, shards=1) as im:
-                    await im.send(1, direct(1, count), "while the tools wait")
+        for count in range(3):
+            for stores in tools:
+                assert len((await stores.messages.list_conversations(None, 10))[0]) == count
+            async with qim_store.open(url, shards=1) as im:
+                await im.send(1, direct(1, count), "while the tools wait")
+
+
+@pytest.mark.parametrize("call", ["messages.commit", "messages.confirm", "sessions.update"])
+def test_an_import_goes_on_when_the_owner_is_killed(tmp_path, call):
+    old, new, file = url_of(tmp_path / "old"), url_of(tmp_path / "new"), tmp_path / "all.jsonl"
+    with qim_store.open_blocking(old) as im:
+        im.send_many([Outgoing(1, direct(1, peer), "m") for peer in range(2, 202)])
+    with file.open("wb") as output:
+        asyncio.run(export_store(settings(old, {}), Scope(), output.write, lambda *_: None))
+    with owner_process(new, dies=("after", call)) as owner:
+        assert (ran := qim("import", new, file)).returncode == 0, ran.stdout + ran.stderr
+        assert owner.wait() < 0
+    assert asyncio.run(open_and_audit(settings(new, {}), 0)).ok
+    with qim_store.open_blocking(new) as im:
+        items = im.conversations(1, limit=500).items
+        assert [item.last_message.conversation_seq for item in items] == [1] * 200
 
 
 @in_a_loop
-async def test_a_tool_learns_that_its_owner_may_have_lost_writes(tmp_path):
-    with owner_process(url := url_of(tmp_path)) as owner:
-        async with AsyncExitStack() as cleanup:
-            stores = await open_for_reading(settings(url, {}), cleanup)
-            with unbroken():
-                await stores.messages.load([], [])
-                owner.kill()
-                owner.wait()
-                with pytest.raises(Unavailable, match="restarted"):
-                    await stores.messages.load([], [])
-            await stores.messages.load([], [])
+async def test_an_export_whose_reader_has_stalled_gives_way(tmp_path):
+    await (await qim_store.open(url := url_of(tmp_path))).close()
+    writing, may_go_on = threading.Event(), threading.Event()
+
+    def stall(data):
+        writing.set()
+        may_go_on.wait(60)
+
+    exporting = asyncio.ensure_future(export_store(settings(url, {}), Scope(), stall, print))
+    await until(writing.is_set)
+    async with qim_store.open(url) as im:
+        await im.send(1, CHAT, "meanwhile")
+        assert not exporting.done()
+    may_go_on.set()
+    await exporting
 
 
 class Listener:
@@ -119,6 +141,7 @@ async def test_a_server_hears_what_an_application_sends_and_keeps_its_own_limits
             im = await stack.enter_async_context(qim_store.open(url))
         await host.start(STAGES, listener)
         assert not host.is_shared
+        await until(lambda: "fanout" in host.stats().jobs)
         await im.send(1, CHAT, "pushed")
         await until(lambda: listener.entries)
         (own,) = listener.entries
@@ -155,7 +178,8 @@ async def test_a_server_goes_on_hearing_when_the_owner_is_killed(tmp_path):
             async with qim_store.open(url, workers=False) as im:
                 await im.send(1, CHAT, "pushed")
             await until(lambda: listener.entries)
-            assert "fanout" in host.stats().jobs
+            commits = (await host.messenger.stats()).handle.stages["commit"]
+            await until(lambda: host.stats().stages["commit"] == commits)
 
 
 @in_a_loop

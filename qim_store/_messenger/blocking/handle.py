@@ -18,6 +18,7 @@ from qim_store._messenger.messenger import Messenger
 from qim_store._messenger.options import Options
 from qim_store._rules.sending import Outgoing
 from qim_store._runtime import green
+from qim_store._runtime.forks import notice_fork
 from qim_store._runtime.threads import here
 
 P = ParamSpec("P")
@@ -65,6 +66,7 @@ def _blocking(
                 kwargs[name] = evaluated(kwargs[name])
             elif index < len(args):
                 args = (*args[:index], evaluated(args[index]), *args[index + 1 :])
+        notice_fork()
         messenger, on_loop, name = self._messenger, self._lifetime.call, method.__name__
         if here.owner is None and not green.is_loaded():
             result: T = messenger._call_from_thread(name, args, kwargs, on_loop)

@@ -17,7 +17,8 @@ from qim_store._base.errors import StoreClosed, StoreLocked
 from qim_store._messenger.blocking.hubs import relay
 from qim_store._messenger.blocking.loop_thread import Begin, Function, LoopThread, block
 from qim_store._messenger.messenger import Messenger
-from qim_store._runtime.threads import leave_to_parent, real_thread_id
+from qim_store._runtime.forks import after_fork, leave_to_parent, notice_fork
+from qim_store._runtime.threads import real_thread_id
 
 logger = logging.getLogger("qim_store")
 
@@ -42,6 +43,7 @@ class Lifetime:
     _closed = True  # for `__del__`, if `__init__` is interrupted
 
     def __init__(self) -> None:
+        notice_fork()
         self._pid = os.getpid()
         self._first = LoopThread()
         self._threads = {self._pid: self._first}
@@ -69,6 +71,7 @@ class Lifetime:
         self._closed = True
 
     def _thread_of_child(self) -> LoopThread:
+        notice_fork()
         messenger = self._first.messenger
         if messenger is None or not messenger._survives_fork():
             raise StoreLocked(
@@ -113,6 +116,7 @@ def _close_before_drivers(thread: LoopThread) -> None:
 
 
 def _stop_all(threads: WeakValueDictionary[int, LoopThread]) -> None:
+    notice_fork()
     for reference in threads.valuerefs():  # a copy, as a daemon thread may be opening a store
         if (thread := reference()) is not None and not thread.ended:
             thread.exiting_thread = real_thread_id()
@@ -138,4 +142,4 @@ _running: WeakValueDictionary[int, LoopThread] = WeakValueDictionary()
 _with_drivers: WeakValueDictionary[int, LoopThread] = WeakValueDictionary()
 _exit_hook: WeakValueDictionary[None, _WhenFreed] = WeakValueDictionary()
 _drivers_hooked: set[int] = set()
-os.register_at_fork(after_in_child=_leave_threads_to_parent)
+after_fork(_leave_threads_to_parent)

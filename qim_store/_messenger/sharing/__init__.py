@@ -9,7 +9,7 @@ owner        accepts guests, and runs the stages that they want
 performing   carries out a guest's call
 guest        finds the owner, and takes over when there is none
 link         a guest's connection to one owner
-lines        further connections, for the threads of a blocking guest
+lines        further connections, for the reads of a blocking guest's threads
 pending      a guest's calls in flight, and what becomes of them when the owner goes
 messenger    a guest's Messenger; `calls` says how each call travels, and if it may be repeated
 stores       the storage contracts for tools and servers; `store_calls` says how those travel

@@ -35,9 +35,8 @@ _EFFECTS = {
     **dict.fromkeys(("mark_read", "create_group", "purge"), Effect.IDEMPOTENT),
     "erase_user": Effect.STEPWISE,
 }
-# These may be repeated, and end soon unless they are given a `wait`. See `lines.py`.
-SHORT = {name for name, own in _EFFECTS.items() if own in (Effect.NONE, Effect.IDEMPOTENT)}
-SHORT -= {"send_many", "settle", "purge"}
+# These end soon, unless they are given a `wait`.
+SHORT_READS = {name for name, own in _EFFECTS.items() if own is Effect.NONE} - {"settle"}
 _NOT_FORWARDED = "backup", "close"
 
 

@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qim_store._base.constants import KIB, MIB
+from qim_store._runtime.forks import after_fork
 from qim_store.lsm._os_disk import keep_file_owner
 
 SOCKET = "SOCKET"
@@ -67,7 +68,7 @@ class Listener:
                 if self._path.is_socket():  # left by an owner that was killed
                     self._path.unlink()
             self._bind(directory)
-            self._file = self._path.lstat()
+            self._file = file_at(self._path)
             self.socket.listen(_BACKLOG)
         except BaseException:
             self.socket.close()
@@ -76,9 +77,12 @@ class Listener:
     def accept(self) -> Socket:
         return Socket(self.socket._accept()[0])  # type: ignore[attr-defined]
 
+    def is_in_place(self) -> bool:
+        return file_at(self._path) == self._file
+
     def remove(self) -> None:
-        with suppress(OSError):
-            if os.path.samestat(self._file, self._path.lstat()):  # the directory may have moved
+        if self.is_in_place():  # the directory may have been moved, and another given its name
+            with suppress(OSError):
                 self._path.unlink()
 
     def _bind(self, directory: str) -> None:
@@ -90,6 +94,15 @@ class Listener:
         if sys.platform != "linux":
             self._path.chmod(0o600)
         keep_file_owner(str(self._path))
+
+
+def file_at(path: str | Path) -> tuple[int, int] | None:
+    """The device and inode of what is there."""
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
 
 
 @contextmanager
@@ -242,4 +255,4 @@ def _leave_sockets_to_parent() -> None:
 
 
 _open_sockets: weakref.WeakSet[Socket] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_leave_sockets_to_parent)
+after_fork(_leave_sockets_to_parent)

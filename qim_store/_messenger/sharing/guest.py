@@ -19,7 +19,7 @@ from msgspec import Raw
 from qim_store._base.errors import ConfigError, QimError, StoreClosed, StoreLocked, Unavailable
 from qim_store._messenger.core import wrong_loop
 from qim_store._messenger.options import Settings
-from qim_store._messenger.sharing import channel, store_calls, terms
+from qim_store._messenger.sharing import channel, terms
 from qim_store._messenger.sharing.calls import Effect
 from qim_store._messenger.sharing.lines import Lines
 from qim_store._messenger.sharing.link import Link
@@ -34,8 +34,8 @@ from qim_store._messenger.sharing.protocol import (
     TookOver,
     encode,
 )
+from qim_store._runtime.forks import after_fork, leave_to_parent
 from qim_store._runtime.tasks import Backoff
-from qim_store._runtime.threads import leave_to_parent
 from qim_store._write.batcher import CallOrder
 from qim_store._write.pipeline import FINISH_AT_CLOSE_S
 from qim_store._write.signals import DeliveryListener
@@ -79,7 +79,6 @@ class Guest:
         self.owner: Owner | None = None  # its own, once it has the lock
         self.lines: Lines | None = None  # while it is linked to another handle
         self.holder = "another process"
-        self.run_token = os.urandom(8)  # it changes when writes that weren't durable may be lost
         self.call_order = CallOrder()
         self._key_prefix, self._key_numbers = os.urandom(8).hex(), count()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -291,6 +290,7 @@ class Guest:
             kind = ConfigError if isinstance(error, PermissionError) else Unavailable
             what = f"{self.holder} has {self._directory} open"
             raise kind(f"{what}, and can't be reached: {error}") from error
+        self.owner.expect_guests()
         self.owner.serve(other_end)
         return socket
 
@@ -304,18 +304,12 @@ class Guest:
         else:
             self.listener.took_over(message.shard)
 
-    def _ended(self, link: Link) -> None:
+    def _ended(self) -> None:
         self._link, pending = None, self._pending
         if pending.channel is None:
             return
         self._close_lines()
         pending.detach(self.holder)
-        if not link.heard_goodbye:
-            self.run_token = os.urandom(8)
-            lost = Unavailable(f"{self.holder}, which had the store open, has stopped; try again")
-            for request in list(pending.requests.values()):
-                if request.call.name in store_calls.WRITES:  # it may build on what was lost
-                    pending.fail(request, lost)
         self._link_up_soon()
 
     def _close_lines(self) -> None:
@@ -370,4 +364,4 @@ def _leave_links_to_parent() -> None:
 
 
 _guests: weakref.WeakSet[Guest] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_leave_links_to_parent)
+after_fork(_leave_links_to_parent)

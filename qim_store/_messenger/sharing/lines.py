@@ -1,19 +1,17 @@
-"""Connections that a blocking guest's threads use themselves, to save two hops to the store's.
+"""Connections on which a blocking guest's threads read, to save two hops to the store's thread.
 
-A *line* carries one short call at a time, and only one that may be repeated. So whatever goes
-wrong, the caller hangs up and makes the call again in the usual way, which deals with it.
+A *line* carries one short read at a time. Whatever goes wrong, the caller drops the line and reads
+again in the usual way, which deals with it. Writes don't use lines, since they must keep one order.
 """
 
-import _socket
+import select
 from collections import deque
 from contextlib import suppress
-from typing import NamedTuple
 
 from msgspec import Raw
 from msgspec.structs import replace
 
 from qim_store._messenger.sharing import channel
-from qim_store._messenger.sharing.pending import HEARS_ALL_THAT_WAS_TAKEN
 from qim_store._messenger.sharing.protocol import (
     JOIN,
     Answer,
@@ -21,22 +19,16 @@ from qim_store._messenger.sharing.protocol import (
     Failure,
     FromOwner,
     Greeting,
-    Taken,
     Terms,
     decoder,
     encode,
 )
 
 _LINES = 4  # more threads than this share the guest's link, which batches their calls
-PATIENCE_S = 1.0
+PATIENCE_MS = 1_000
 _READ_BYTES = 32_768
 
 _decode = decoder(FromOwner)
-
-
-class Heard(NamedTuple):
-    reply: Answer | Failure | None = None
-    next_id: bytes | None = None  # from Taken, and None if the call had no effect
 
 
 class Lines:
@@ -49,21 +41,23 @@ class Lines:
         self._idle: deque[_Line | None] = deque([None] * _LINES)
         self._is_closed = False
 
-    def call(self, call: Call) -> Heard:
+    def call(self, call: Call) -> Answer | Failure | None:
         try:
-            line = self._idle.pop()
+            line, reply = self._idle.pop(), None
         except IndexError:
-            return Heard()
-        heard = Heard()
+            return None
         try:
-            if (line := line or self._connect()) is not None:
-                heard = line.call(call)
-            return heard
+            if line is None:
+                if (line := self._connect()) is None or line.next_frame() != self._greeting:
+                    return None
+                if not isinstance(line.call(self._join), Answer):
+                    return None
+            reply = line.call(call)
+            return reply
         finally:
-            if line is not None and heard.reply is None:
+            if line is not None and reply is None:
                 line.socket.close()
-                line = None
-            self._idle.append(line)
+            self._idle.append(None if reply is None else line)
             if self._is_closed:
                 self.close()
 
@@ -75,18 +69,13 @@ class Lines:
                     line.socket.close()
 
     def _connect(self) -> "_Line | None":
-        socket = line = None
         try:
-            with suppress(OSError):
-                if (socket := channel.connect(self._directory)) is not None:
-                    new = _Line(socket)
-                    is_same_owner = new.next_frame() == self._greeting
-                    if is_same_owner and isinstance(new.call(self._join).reply, Answer):
-                        line = new
-            return line
-        finally:
-            if socket is not None and line is None:
-                socket.close()
+            socket = channel.connect(self._directory)
+        except OSError as error:
+            if error.errno is None:  # a signal handler's, such as a TimeoutError
+                raise
+            return None
+        return None if socket is None else _Line(socket)
 
 
 class _Line:
@@ -94,27 +83,23 @@ class _Line:
         self.socket = socket
         self._input = bytearray()
         self._frames: deque[bytes] = deque()
-        socket.settimeout(PATIENCE_S)
+        self._poll = select.poll()
+        self._poll.register(socket, select.POLLIN)
 
-    def call(self, call: Call) -> Heard:
-        next_id = None
-        with suppress(OSError):
-            self.socket.sendall(channel.framed(encode(call)), channel.NO_SIGNAL)
-            while not isinstance(message := _decode(self.next_frame()), Answer | Failure):
-                next_id = message.next_id if isinstance(message, Taken) else next_id
-            return Heard(message, next_id)
-        with suppress(OSError):  # as a link does: hang up, and then hear the rest
-            self.socket.shutdown(_socket.SHUT_RDWR)
-        with suppress(OSError):
-            while next_id is None:
-                if isinstance(message := _decode(self.next_frame()), Taken):
-                    next_id = message.next_id
-        return Heard(None, next_id if HEARS_ALL_THAT_WAS_TAKEN else next_id or b"")
+    def call(self, call: Call) -> Answer | Failure | None:
+        with suppress(ConnectionError, BlockingIOError):
+            data = channel.framed(encode(call))
+            if self.socket.send(data, channel.NO_SIGNAL) == len(data) and (
+                frame := self.next_frame()
+            ):
+                return reply if isinstance(reply := _decode(frame), Answer | Failure) else None
+        return None
 
-    def next_frame(self) -> bytes:
-        while not self._frames:
-            if not (data := self.socket.recv(_READ_BYTES)):
-                raise ConnectionResetError
-            self._input += data
-            self._frames += channel.take_frames(self._input)
-        return self._frames.popleft()
+    def next_frame(self) -> bytes | None:
+        with suppress(ConnectionError):
+            while not self._frames and self._poll.poll(PATIENCE_MS):
+                if not (data := self.socket.recv(_READ_BYTES)):
+                    break
+                self._input += data
+                self._frames += channel.take_frames(self._input)
+        return self._frames.popleft() if self._frames else None

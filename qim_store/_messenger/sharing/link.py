@@ -17,7 +17,6 @@ from qim_store._messenger.sharing.protocol import (
     Delivered,
     Failure,
     FromOwner,
-    Goodbye,
     Greeting,
     Ping,
     Terms,
@@ -44,14 +43,14 @@ class Link:
         socket: Socket,
         pending: Pending,
         report: Callable[[Delivered | TookOver], None],
-        ended: Callable[["Link"], None],
+        ended: Callable[[], None],
     ) -> None:
         self._pending = pending
         self._report = report
         self._on_end = ended
         # The greeting's frame, then the reply to JOIN. None follows when the link ends.
         self._handshake = asyncio.Queue[bytes | Answer | Failure | None]()
-        self._is_greeted = self.heard_goodbye = self.has_ended = False
+        self._is_greeted = self.has_ended = False
         self.channel = Channel(socket, self._receive, self._ended)
 
     async def greeting(self) -> Greeting | None:
@@ -89,12 +88,10 @@ class Link:
                 self._handshake.put_nowait(message)
             elif isinstance(message, Delivered | TookOver):
                 self._report(message)
-            elif isinstance(message, Goodbye):
-                self.heard_goodbye = True
             elif not isinstance(message, Ping):
                 self._pending.hear(message)
 
     def _ended(self) -> None:
         self.has_ended = True
         self._handshake.put_nowait(None)
-        self._on_end(self)
+        self._on_end()

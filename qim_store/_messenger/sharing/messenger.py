@@ -1,17 +1,17 @@
 """The Messenger of a guest. It passes each call whole to the owner, which may be its own by now."""
 
+import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from contextlib import nullcontext, suppress
 from os import PathLike
-from time import monotonic
 from typing import Any, Self
 
 from msgspec import Raw
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from qim_store._base import checks
-from qim_store._base.errors import OutcomeUnknown, Overloaded, QimError, StoreClosed
+from qim_store._base.errors import OutcomeUnknown, QimError, StoreClosed, Unavailable
 from qim_store._base.results import SendAck
 from qim_store._formats import ids
 from qim_store._messenger.core import cannot_back_up_parts
@@ -20,7 +20,7 @@ from qim_store._messenger.sending import message_list
 from qim_store._messenger.sharing import calls, link, terms
 from qim_store._messenger.sharing.calls import Effect, Method
 from qim_store._messenger.sharing.guest import Guest
-from qim_store._messenger.sharing.pending import Request, after_repeat, in_doubt
+from qim_store._messenger.sharing.pending import Request
 from qim_store._messenger.sharing.performing import messenger_for
 from qim_store._messenger.sharing.protocol import Answer, Call, encode, error_from
 from qim_store._read.reader import page_limit
@@ -31,6 +31,7 @@ from qim_store.lsm._directory import Directory
 from qim_store.lsm._os_disk import OsDisk
 
 _KEY = "client_message_id"
+_ANSWER_S = 0.5  # for the owner to say that a timeout has passed, and why
 
 
 class GuestMessenger(Messenger):
@@ -60,6 +61,16 @@ class GuestMessenger(Messenger):
     def tenant(self, tenant_id: int) -> Self:
         return type(self)(self._guest, checks.identifier("tenant", tenant_id))
 
+    async def settle(self, *, timeout: float | None = None) -> None:
+        limit_s = None if timeout is None else checks.seconds("timeout", timeout) + _ANSWER_S
+        try:
+            async with asyncio.timeout(limit_s):
+                await _forwarded_settle(self, timeout=timeout)
+        except TimeoutError:
+            raise Unavailable(
+                f"{self._guest.holder}, which has the store open, has not answered in {timeout} s"
+            ) from None
+
     async def backup(self, path: str | PathLike[str]) -> None:
         """It reads the files itself, so the copy has this process's paths and permissions."""
         guest = self._guest
@@ -86,59 +97,34 @@ class GuestMessenger(Messenger):
     def _call_from_thread(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], on_loop: OnLoop
     ) -> Any:
-        """Try a line before the event loop."""
         lines = self._guest.lines
-        if (
-            lines is None
-            or name not in calls.SHORT
-            or kwargs.get("wait")
-            or self._guest.call_order.last
-        ):
-            return super()._call_from_thread(name, args, kwargs, on_loop)
-        method, began_s = calls.method(name), monotonic()
-        given = method.parameters.by_name(args, kwargs)
-        call = self._call_of(method, given)
-        reply, next_id = lines.call(call)
-        next_id = None if method.effect is Effect.NONE else next_id
-        if isinstance(reply, Answer):
-            return link.decoded(method.decode_result, reply.result, self._guest.holder)
-        if reply is not None and not isinstance(error := error_from(reply.error), StoreClosed):
-            raise error
-
-        async def again() -> Any:
-            self._guest.check_usable()
-            request = Request(call, method.effect)
-            request.began_s, request.next_id = began_s, next_id
-            request.begin_again()
-            return await self._forward(method, given, request)
-
-        try:
-            return on_loop(again)
-        except (StoreClosed, Overloaded) as refusal:
-            if next_id is None:
-                raise
-            raise in_doubt(refusal, given.get(_KEY)) from refusal
-
-    def _call_of(self, method: Method, given: dict[str, Any]) -> Call:
-        if method.name == "send" and given.get(_KEY) is None:
-            given[_KEY] = self._guest.new_key()  # so that it can be repeated
-        return self._call_with(method, encode(method.parameters.prepared(given)))
+        if lines is not None and name in calls.SHORT_READS and not kwargs.get("wait"):
+            method = calls.method(name)
+            given = method.parameters.by_name(args, kwargs)
+            reply = lines.call(self._call_with(method, encode(method.parameters.prepared(given))))
+            if isinstance(reply, Answer):
+                return link.decoded(method.decode_result, reply.result, self._guest.holder)
+            if reply is not None and not isinstance(error := error_from(reply.error), StoreClosed):
+                raise error
+        return super()._call_from_thread(name, args, kwargs, on_loop)
 
     def _call_with(self, method: Method, arguments: bytes) -> Call:
         scope = self._tenant, self._not_after_ms, page_limit.get()
         return Call(0, method.name, Raw(arguments), *scope)
 
-    async def _forward(self, method: Method, given: dict[str, Any], request: Request) -> Any:
+    async def _forward(self, method: Method, given: dict[str, Any]) -> Any:
         guest = self._guest
+        if method.name == "send" and given.get(_KEY) is None:
+            given[_KEY] = guest.new_key()  # so that it can be repeated
+        call = self._call_with(method, encode(method.parameters.prepared(given)))
         if guest.call_order.last and method.effect is not Effect.NONE:
             with guest.call_order.join(self._order_keys(given)) as place:
                 await place.wait()
         try:
-            result = await self._answer(method, request)
+            return await self._answer(method, Request(call, method.effect))
         except OutcomeUnknown as error:
             error.client_message_id = given.get(_KEY)
             raise
-        return _as_first_attempt(result, request, set()) if method.name == "send" else result
 
     async def _answer(self, method: Method, request: Request) -> Any:
         result = await self._guest.call(request)
@@ -179,27 +165,14 @@ class GuestMessenger(Messenger):
         except QimError as error:
             answers = [type(error)(str(error)) for _ in sent]
         else:
-            seen = set[str]()
             for index, answer in enumerate(answers):
-                if isinstance(answer, SendAck):
-                    answers[index] = _as_first_attempt(answer, request, seen)
-                else:
-                    failure = error_from(answer)
-                    answers[index] = after_repeat(failure) if request.was_repeated else failure
+                if not isinstance(answer, SendAck):
+                    answers[index] = request.error_for(error_from(answer))
         for (key, _), answer in zip(sent, answers, strict=True):
             if isinstance(answer, OutcomeUnknown):
                 answer.client_message_id = key
         rest = iter(answers)
         return [next(rest) if isinstance(entry, tuple) else entry for entry in step]
-
-
-def _as_first_attempt(ack: SendAck, request: Request, seen: set[str]) -> SendAck:
-    """A send is no duplicate just because an earlier owner stored it during this same call."""
-    if not request.was_repeated or ack.message_id in seen:
-        return ack
-    seen.add(ack.message_id)
-    is_new = bytes.fromhex(ack.message_id) >= (request.next_id or b"")
-    return replace(ack, duplicate=False) if is_new else ack
 
 
 def _forwarded(name: str) -> Callable[..., Awaitable[Any]]:
@@ -209,13 +182,12 @@ def _forwarded(name: str) -> Callable[..., Awaitable[Any]]:
         if (direct := self._direct()) is not None:
             return await getattr(direct, name)(*args, **kwargs)
         method = calls.method(name)
-        given = method.parameters.by_name(args, kwargs)
-        return await self._forward(
-            method, given, Request(self._call_of(method, given), method.effect)
-        )
+        return await self._forward(method, method.parameters.by_name(args, kwargs))
 
     return call
 
+
+_forwarded_settle = _forwarded("settle")
 
 for _name in calls.METHOD_NAMES - vars(GuestMessenger).keys():
     setattr(GuestMessenger, _name, _forwarded(_name))

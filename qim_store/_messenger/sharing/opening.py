@@ -1,6 +1,5 @@
 """Opens an `lsm://` store as its owner if the lock is free, and as a guest if it is not."""
 
-import os
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from functools import partial
@@ -18,7 +17,8 @@ from qim_store._messenger.sharing.guest import Guest
 from qim_store._messenger.sharing.messenger import GuestMessenger
 from qim_store._messenger.sharing.owner import Owner
 from qim_store._messenger.sharing.stores import stores_of
-from qim_store._runtime.threads import in_thread, leave_to_parent
+from qim_store._runtime.forks import after_fork, leave_to_parent, notice_fork
+from qim_store._runtime.threads import in_thread
 from qim_store._storage import seal
 from qim_store._storage.stores import Stores
 from qim_store._storage.timekeeping import resume_time
@@ -73,6 +73,7 @@ async def core_for_reading(messenger: Messenger) -> Core:
 
 async def _resolved(settings: Settings) -> Settings:
     check_schemes(settings)
+    notice_fork()
     settings.backend.is_shared = True
     return await in_thread(partial(terms.resolved, settings))
 
@@ -123,4 +124,4 @@ def _make_guests_of_owners() -> None:
 
 
 _first_owners: WeakSet[Owner] = WeakSet()
-os.register_at_fork(after_in_child=_make_guests_of_owners)
+after_fork(_make_guests_of_owners)

@@ -6,15 +6,17 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
+from math import inf
+from time import monotonic
 from typing import Self
 
 from msgspec import Raw
 
 from qim_store._base.constants import MIB
-from qim_store._base.errors import PageTooLarge, QimError, StoreClosed, StoreLocked
+from qim_store._base.errors import PageTooLarge, QimError, StoreClosed, StoreLocked, Unavailable
 from qim_store._messenger.core import Core
 from qim_store._messenger.options import Settings
-from qim_store._messenger.sharing import performing, protocol, terms
+from qim_store._messenger.sharing import channel, performing, protocol, terms
 from qim_store._messenger.sharing.channel import Channel, Listener, Socket
 from qim_store._messenger.sharing.protocol import (
     JOIN,
@@ -24,7 +26,6 @@ from qim_store._messenger.sharing.protocol import (
     Delivered,
     Failure,
     FromGuest,
-    Goodbye,
     Taken,
     Terms,
     TookOver,
@@ -42,6 +43,8 @@ logger = logging.getLogger("qim_store")
 
 _LAST_ANSWERS_S = 1.0  # how long a closing owner keeps the others waiting for a slow call or guest
 _ACCEPT_AGAIN_S = 0.1
+_CHECK_SOCKET_S = 2.0
+_REJOIN_S = 2.0  # for the last owner's guests to come, and ask for the stages
 _REPORTS_MAX_BYTES = 64 * MIB
 
 _decode = decoder(FromGuest)
@@ -57,25 +60,30 @@ class Owner:
         self.stores = stores
         self.core = core
         self.greeting = terms.greeting_of(settings, stores.mailboxes.backend, is_tool=core is None)
+        self.repeats = performing.Repeats(core)
         self._give_way = give_way
         self._loop = asyncio.get_running_loop()
+        self._directory = terms.directory_of(settings)
+        self._place = channel.file_at(self._directory)
         self._listener: Listener | None = None
+        self._checking: asyncio.Task[None] | None = None
         self._guests: set[_Connection] = set()
         self._own_stages = jobs.KINDS if core and core.pipeline.has_workers else frozenset()
         self._running = self._own_stages
         self._stages_lock = asyncio.Lock()
         self._adjusting: set[asyncio.Task[None]] = set()
         self._servers: list[DeliveryListener] = []
-        self._is_closing = False
 
     async def listen(self) -> Self:
-        directory = terms.directory_of(self.settings)
-        try:
-            self._listener = await in_thread(partial(Listener, directory), undo=_discard)
-        except OSError as error:  # a full disk, or a file system that has no sockets
-            logger.warning("no other handle can open %s beside this one: %s", directory, error)
-        self._accept_from_now()
+        if (error := await self._bind()) is not None:
+            logger.warning("no other handle can open %s for now: %s", self._directory, error)
+        self._checking = asyncio.create_task(self._keep_socket(), name="qim socket")
         return self
+
+    def expect_guests(self) -> None:
+        """After a takeover: callers must not fail for the moment in which nothing delivers."""
+        if self.core is not None and not self._running:
+            self.core.pipeline.handover_until_s = monotonic() + _REJOIN_S
 
     def serve(self, socket: Socket) -> None:
         self._guests.add(Context().run(_Connection, self, socket))
@@ -119,12 +127,12 @@ class Owner:
 
     async def close(self) -> None:
         """Call it after the pipeline has closed, and before the stores do."""
-        self._is_closing = True
         terms.forget(self.greeting)
         try:
-            if (listener := self._listener) is not None:
-                self._loop.remove_reader(listener.socket.fileno())
-                listener.socket.close()
+            if self._checking is not None:
+                self._checking.cancel()
+                await asyncio.wait([self._checking])
+            if (listener := self._stop_listening()) is not None:
                 await in_thread(listener.remove)
             if self._guests:
                 self.settings.backend.has_successor = True
@@ -143,15 +151,35 @@ class Owner:
         if writes := [task for guest in guests for task in guest.stop_taking()]:
             await asyncio.wait(writes, timeout=_LAST_ANSWERS_S)
         await asyncio.gather(*(guest.cancel_calls() for guest in guests))
-        with suppress(QimError):
-            for backend in self.stores.backends():
-                await backend.barrier()
-            for guest in guests:
-                guest.channel.send(encode(Goodbye()))
         await asyncio.gather(*(guest.sent(_LAST_ANSWERS_S) for guest in guests))
 
+    async def _bind(self) -> OSError | None:
+        try:
+            self._listener = await in_thread(partial(Listener, self._directory), undo=_discard)
+        except OSError as error:  # a full disk, or a file system that has no sockets
+            return error
+        self._accept_from_now()
+        return None
+
+    async def _keep_socket(self) -> None:
+        """Make it again if someone has removed it, or if there was no room for it."""
+        while True:
+            await asyncio.sleep(_CHECK_SOCKET_S)
+            is_missing = self._listener is None or not self._listener.is_in_place()
+            if is_missing and channel.file_at(self._directory) == self._place:  # it has not moved
+                self._stop_listening()
+                with suppress(Unavailable):
+                    await self._bind()
+
+    def _stop_listening(self) -> Listener | None:
+        listener, self._listener = self._listener, None
+        if listener is not None:
+            self._loop.remove_reader(listener.socket.fileno())
+            listener.socket.close()
+        return listener
+
     def _accept_from_now(self) -> None:
-        if self._listener is not None and not self._is_closing:
+        if self._listener is not None:
             self._loop.add_reader(self._listener.socket.fileno(), self._accept, self._listener)
 
     def _accept(self, listener: Listener) -> None:
@@ -193,10 +221,14 @@ class Owner:
             if self.core is None or self.core.is_closed or wanted == self._running:
                 return
             pipeline, self._running = self.core.pipeline, frozenset()
-            await pipeline.stop_workers()
-            if wanted:
-                pipeline.specialize(wanted)
-                await pipeline.start_workers()
+            pipeline.handover_until_s = inf if wanted else 0
+            try:
+                await pipeline.stop_workers()
+                if wanted:
+                    pipeline.specialize(wanted)
+                    await pipeline.start_workers()
+            finally:
+                pipeline.handover_until_s = 0
             self._running = wanted
 
 
@@ -303,7 +335,7 @@ class _Connection:
             return encode(None)
         if self.terms is None:
             raise QimError("a guest must join before it makes a call")
-        return await performing.perform(call, owner.stores, owner.core, self.terms)
+        return await performing.perform(call, owner.stores, owner.core, self.terms, owner.repeats)
 
     def _cancel(self, number: int) -> None:
         self._writes.discard(number)

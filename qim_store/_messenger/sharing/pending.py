@@ -24,7 +24,6 @@ from qim_store._base.errors import (
     StoreClosed,
     Unavailable,
 )
-from qim_store._base.results import ClientMessageId
 from qim_store._messenger.sharing.calls import Effect
 from qim_store._messenger.sharing.channel import FRAME_MAX_BYTES, Channel
 from qim_store._messenger.sharing.protocol import (
@@ -42,11 +41,11 @@ from qim_store._write.batcher import QUEUE_MAX_BYTES, QUEUE_MAX_ITEMS
 _OWNERS_MAX = 16
 _LASTED_S = 5.0
 # Elsewhere a hang-up discards the input that has not been read, which may say what was taken.
-HEARS_ALL_THAT_WAS_TAKEN = sys.platform == "linux"
+_HEARS_ALL_THAT_WAS_TAKEN = sys.platform == "linux"
 
 
 class Request:
-    __slots__ = "began_s", "call", "effect", "future", "next_id", "owners", "sent_s", "was_repeated"
+    __slots__ = "began_s", "call", "effect", "future", "next_id", "owners", "sent_s"
 
     def __init__(self, call: Call, effect: Effect) -> None:
         self.call = call
@@ -55,12 +54,11 @@ class Request:
         self.began_s = self.sent_s = monotonic()
         self.owners = 0  # how many have gone soon after it was sent to them
         self.next_id: bytes | None = None  # from the first Taken, and None until then
-        self.was_repeated = False  # after it was taken
 
-    def begin_again(self) -> None:
-        self.sent_s = monotonic()
-        self.was_repeated = self.call.was_taken = self.next_id is not None
-        self.call.waited_s = self.sent_s - self.began_s
+    def error_for(self, error: Exception) -> Exception:
+        """After a repeat, only a refusal of the call itself also holds for the first attempt."""
+        is_about_the_store = isinstance(error, Unavailable | ConfigError | CorruptEntry)
+        return _in_doubt(error) if is_about_the_store and self.call.taken_at is not None else error
 
 
 class Pending:
@@ -100,7 +98,7 @@ class Pending:
             if not request.future.done():
                 request.future.set_result(message.result)
         elif not isinstance(error := error_from(message.error), StoreClosed):
-            self._raise(request, after_repeat(error) if request.was_repeated else error)
+            self._raise(request, request.error_for(error))
         elif request.effect is Effect.ONCE:
             request.next_id = None  # the owner is closing. The call had no effect, and waits.
 
@@ -108,12 +106,14 @@ class Pending:
         """Send the calls that are waiting to a new owner, in order."""
         self.channel = channel
         for request in self.requests.values():
-            request.begin_again()
+            request.sent_s = monotonic()
+            request.call.taken_at = request.next_id
+            request.call.waited_s = request.sent_s - request.began_s
             self._send(channel, request)
 
     def detach(self, holder: str) -> None:
         """The owner has gone, and all that it sent has been heard."""
-        if not HEARS_ALL_THAT_WAS_TAKEN:
+        if not _HEARS_ALL_THAT_WAS_TAKEN:
             self.hear(Taken(self._number, b""))
         self.channel, now_s = None, monotonic()
         self.untaken.clear()
@@ -133,7 +133,7 @@ class Pending:
     def fail(self, request: Request, error: QimError) -> None:
         """Fail it for a reason that lies outside the call."""
         own = copy.copy(error)  # each caller raises its own, with its own traceback
-        self._raise(request, own if request.next_id is None else in_doubt(own))
+        self._raise(request, own if request.next_id is None else _in_doubt(own))
 
     def _raise(self, request: Request, error: Exception) -> None:
         self._remove(request.call.number)
@@ -151,13 +151,7 @@ class Pending:
         return request
 
 
-def after_repeat(error: Exception) -> Exception:
-    """A refusal of the call itself stands. Any other error says nothing of the first attempt."""
-    return in_doubt(error) if isinstance(error, Unavailable | ConfigError | CorruptEntry) else error
-
-
-def in_doubt(cause: Exception, key: ClientMessageId | None = None) -> OutcomeUnknown:
-    text = f"the write may or may not have happened; repeat it. The cause: {cause}"
-    doubt = OutcomeUnknown(text, client_message_id=key)
+def _in_doubt(cause: Exception) -> OutcomeUnknown:
+    doubt = OutcomeUnknown(f"the write may or may not have happened; repeat it. The cause: {cause}")
     doubt.__cause__ = cause
     return doubt

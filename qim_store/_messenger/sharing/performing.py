@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from qim_store._base import checks
 from qim_store._base.errors import OutcomeUnknown, QimError, StoreClosed
+from qim_store._base.results import SendAck
 from qim_store._messenger.core import Core
 from qim_store._messenger.messenger import Messenger
 from qim_store._messenger.named_ids.messenger import NamedMessenger
@@ -26,6 +29,23 @@ from qim_store.lsm._directory import this_process
 _decode_arguments = decoder(dict[str, Any])
 
 
+class Repeats:
+    """A send is no duplicate just because an earlier owner stored it during the same call."""
+
+    def __init__(self, core: Core | None) -> None:
+        self._core = core
+        self._reported: set[str] = set()  # several callers may have sent one message at once
+
+    def corrected(self, ack: SendAck, call: Call) -> SendAck:
+        if call.taken_at is None or self._core is None or ack.message_id in self._reported:
+            return ack
+        message_id = bytes.fromhex(ack.message_id)
+        if message_id < call.taken_at or self._core.pipeline.ids.has_issued(message_id):
+            return ack
+        self._reported.add(ack.message_id)  # at most as many as were in flight
+        return replace(ack, duplicate=False)
+
+
 def writes(call: Call) -> bool:
     if call.name in calls.METHOD_NAMES:
         return calls.method(call.name).effect is not Effect.NONE
@@ -38,7 +58,9 @@ def messenger_for(core: Core, tenant: int, not_after_ms: int) -> Messenger:
     return NamedMessenger(core, tenant)
 
 
-async def perform(call: Call, stores: Stores, core: Core | None, terms: Terms) -> bytes:
+async def perform(
+    call: Call, stores: Stores, core: Core | None, terms: Terms, repeats: Repeats
+) -> bytes:
     """Returns the encoded result. Run it in a task of its own, since it sets context variables."""
     if call.name in store_calls.NAMES:
         return await store_calls.method(call.name).perform(stores, call.arguments)
@@ -52,11 +74,14 @@ async def perform(call: Call, stores: Stores, core: Core | None, terms: Terms) -
         _allow_for_waiting(call, arguments, core)
     messenger = messenger_for(core, checks.identifier("tenant", call.tenant), call.not_after_ms)
     if call.name == "send_many":
-        return await _send_many(call, messenger, arguments["messages"])
-    return encode(exact_result(await getattr(messenger, call.name)(**arguments)))
+        return await _send_many(call, messenger, arguments["messages"], repeats)
+    result = await getattr(messenger, call.name)(**arguments)
+    return encode(exact_result(repeats.corrected(result, call) if call.name == "send" else result))
 
 
-async def _send_many(call: Call, messenger: Messenger, messages: list[dict[str, Any]]) -> bytes:
+async def _send_many(
+    call: Call, messenger: Messenger, messages: list[dict[str, Any]], repeats: Repeats
+) -> bytes:
     for own in messages:
         _check_names(call, own, calls.OUTGOING)
     answers = await messenger.send_many([Outgoing(**own) for own in messages])
@@ -64,7 +89,12 @@ async def _send_many(call: Call, messenger: Messenger, messages: list[dict[str, 
         if isinstance(answer, StoreClosed):
             raise answer  # the next owner gets them all again
     return encode(
-        [error_record(own) if isinstance(own, QimError) else exact_result(own) for own in answers]
+        [
+            error_record(own)
+            if isinstance(own, QimError)
+            else exact_result(repeats.corrected(own, call))
+            for own in answers
+        ]
     )
 
 
@@ -79,7 +109,11 @@ def _allow_for_waiting(call: Call, arguments: dict[str, Any], core: Core) -> Non
     if "wait" in arguments:
         arguments["wait"] = max(0.0, checks.seconds("wait", arguments["wait"]) - call.waited_s)
     is_send = call.name in ("send", "send_many")
-    if is_send and call.was_taken and call.waited_s * 1000 > core.retention.dedup_window_ms / 2:
+    if (
+        is_send
+        and call.taken_at is not None
+        and call.waited_s * 1000 > core.retention.dedup_window_ms / 2
+    ):
         raise OutcomeUnknown(
             "the store changed hands during this send, and its dedup_window is too short to tell "
             "whether it was stored"

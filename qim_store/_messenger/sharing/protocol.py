@@ -73,7 +73,7 @@ class Call(_Message):
     not_after_ms: int = 0
     page_limit_bytes: int | None = None
     waited_s: float = 0  # since it was first sent, if it is being sent again
-    was_taken: bool = False
+    taken_at: bytes | None = None  # the `next_id` with which an earlier owner took it
 
 
 class Cancel(_Message):
@@ -115,12 +115,8 @@ class TookOver(_Message):
     shard: int
 
 
-class Goodbye(_Message):
-    """All that this owner has shown or written is durable."""
-
-
 FromGuest = Call | Cancel | Ping
-FromOwner = Taken | Answer | Failure | Ping | Delivered | TookOver | Goodbye
+FromOwner = Taken | Answer | Failure | Ping | Delivered | TookOver
 
 
 def differs(holder: str, what: str) -> ConfigError:

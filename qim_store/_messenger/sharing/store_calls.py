@@ -1,8 +1,12 @@
-"""How the calls of the storage contracts travel to the owner. It follows from their signatures."""
+"""How the calls of the storage contracts travel to the owner. It follows from their signatures.
+
+A call returns only once all that it has written or seen is durable. So no change of owner can roll
+back what its caller relies on, and the contracts make every call safe to repeat.
+"""
 
 import inspect
 from array import array
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, get_type_hints
 
@@ -34,12 +38,13 @@ _OPTIONAL = {
 NAMES = frozenset(_OPTIONAL).union(
     f"{part}.{name}" for part, kind in CONTRACTS.items() for name in kind.__abstractmethods__
 )
-_READS = {
-    *("load", "unpublished", "heads", "get", "scan", "transitions", "members_at", "notes"),
+_DURABLE_READS = {  # unless they are given `latest=True`
+    *("heads", "get", "scan", "transitions", "notes", "conversations", "read_positions"),
     *("list_transitions", "list_conversations", "list_notes", "list_claims", "list_mailboxes"),
-    *("dispatch_progress", "lane_watermarks", "range_scan", "checkpoint", "conversations"),
-    *("read_positions", "read", "read_undelivered", "bounds", "stretch_token", "leases", "fact"),
+    *("dispatch_progress", "lane_watermarks", "range_scan", "checkpoint", "leases", "fact"),
 }
+_READS = _DURABLE_READS | {"load", "unpublished", "members_at", "bounds", "stretch_token"}
+_READS |= {"read", "read_undelivered"}
 WRITES = frozenset(name for name in NAMES if name.partition(".")[2] not in _READS)
 
 _encode = msgpack.Encoder(enc_hook=list).encode  # for an array, or a view of a dict
@@ -65,8 +70,12 @@ class StoreMethod:
         self._decode_arguments = _decoder(self._arguments)
         self.decode_result = _decoder(types["return"])
 
-    def on(self, stores: Stores) -> Callable[..., Awaitable[Any]]:
-        return getattr(getattr(stores, self._part), self._name)  # type: ignore[no-any-return]
+    async def run(self, stores: Stores, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        store = getattr(stores, self._part)
+        result = await getattr(store, self._name)(*args, **kwargs)
+        if self._name not in _DURABLE_READS or kwargs.get("latest"):
+            await store.barrier()
+        return result
 
     def encode_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         return _encode(self._arguments(*args, **kwargs))
@@ -74,7 +83,7 @@ class StoreMethod:
     async def perform(self, stores: Stores, arguments: Raw) -> bytes:
         values = astuple(self._decode_arguments(arguments))
         keywords = dict(zip(self._keywords, values[self._positional :], strict=True))
-        return _encode(await self.on(stores)(*values[: self._positional], **keywords))
+        return _encode(await self.run(stores, values[: self._positional], keywords))
 
 
 method = cache(StoreMethod)

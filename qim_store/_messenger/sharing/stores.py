@@ -1,7 +1,4 @@
-"""The storage contracts for a tool or a server, whichever handle owns the store.
-
-To them it is like a database server: others write to it too, and it may restart between two calls.
-"""
+"""The storage contracts for a tool or a server, whichever handle owns the store."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -14,7 +11,7 @@ from qim_store._messenger.sharing.guest import Guest
 from qim_store._messenger.sharing.pending import Request
 from qim_store._messenger.sharing.protocol import Call, Greeting
 from qim_store._storage.stores import Stores
-from qim_store.contracts import Backend, Store, check_unbroken
+from qim_store.contracts import Backend, Store
 
 
 def stores_of(guest: Guest, greeting: Greeting) -> Stores:
@@ -34,38 +31,27 @@ class _ForwardingBackend(Backend):
     def __init__(self, guest: Guest, greeting: Greeting) -> None:
         self._guest = guest
         self.identity, self.shards = greeting.identity, greeting.shards
-        self.durability, self.is_split = greeting.durability, bool(greeting.parts)
+        self.durability = greeting.durability
 
     def check_open(self) -> None:
         self._guest.check_usable()
 
     async def barrier(self) -> None:
-        for part in ("messages", "log", "mailboxes") if self.is_split else ("mailboxes",):
-            await self.call(f"{part}.barrier", (), {})
+        await self.call("mailboxes.barrier", (), {})
 
     async def close(self) -> None:
         await self._guest.close()
 
     async def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        guest, method, writes = self._guest, store_calls.method(name), name in store_calls.WRITES
+        guest, method = self._guest, store_calls.method(name)
         guest.check_usable()
-        check_unbroken(guest, guest.run_token)
         if (owner := guest.owner) is not None:
             with guest.calling_own_stores():
-                return await method.on(owner.stores)(*args, **kwargs)
+                return await method.run(owner.stores, args, kwargs)
         call = Call(0, name, Raw(method.encode_arguments(args, kwargs)))
-        result = await guest.call(Request(call, Effect.ONCE if writes else Effect.NONE))
-        if not writes:  # it may have been repeated on another owner
-            check_unbroken(guest, guest.run_token)
+        effect = Effect.IDEMPOTENT if name in store_calls.WRITES else Effect.NONE
+        result = await guest.call(Request(call, effect))
         return link.decoded(method.decode_result, result, guest.holder)
-
-
-class _ForwardingStore(Store):
-    backend: _ForwardingBackend
-
-    async def hand_over(self, dependent: Store) -> None:
-        if self.backend.is_split:
-            await self.barrier()
 
 
 def _forwarding(part: str, contract: type[Store]) -> type[Store]:
@@ -74,4 +60,4 @@ def _forwarding(part: str, contract: type[Store]) -> type[Store]:
 
     names = (name for name in store_calls.NAMES if name.startswith(f"{part}."))
     methods = {name.partition(".")[2]: forwarder(name) for name in names}
-    return type(contract.__name__, (_ForwardingStore, contract), methods)
+    return type(contract.__name__, (contract,), methods)

@@ -11,6 +11,7 @@ from qim_store._base.constants import PAGE_MAX_BODY_BYTES
 from qim_store._base.errors import ConfigError, ReadinessFailed
 from qim_store._messenger.options import Settings, for_reopening
 from qim_store._messenger.sharing.protocol import VERSION, Greeting, Terms
+from qim_store._runtime.forks import after_fork
 from qim_store._write import jobs
 from qim_store.contracts import Backend, StoreUrl
 from qim_store.lsm._directory import this_process
@@ -19,7 +20,7 @@ from qim_store.lsm._settings import Settings as EngineSettings
 
 # The `clock=` of each owner in this process. Another process's clock can't be compared with it.
 _clocks: dict[bytes, Callable[[], float]] = {}
-os.register_at_fork(after_in_child=_clocks.clear)
+after_fork(_clocks.clear)
 
 
 def resolved(settings: Settings) -> Settings:

@@ -4,6 +4,7 @@ A conversation is exported only up to the head that was read first, so the file 
 its records refer to.
 """
 
+import asyncio
 import base64
 import json
 from collections import deque
@@ -41,6 +42,7 @@ Where = dict[str, Any]  # the fields that name a conversation
 
 _COUNTS = "conversations", "messages", "records"
 _BODIES_AT_ONCE = 16 * MIB
+_WRITE_BYTES = 262_144
 _SCHEMA = """
 CREATE TABLE chats (key PRIMARY KEY, last_seq) WITHOUT ROWID;
 CREATE TABLE policies (key PRIMARY KEY) WITHOUT ROWID;
@@ -87,6 +89,7 @@ class _Export(Struct):
     _db: Scratch
     _has_expired: Callable[[MessageRecord], bool]
     _write: Callable[[bytes], object]
+    _unwritten: bytearray = field(default_factory=bytearray)
     _user: int | None = None
     _is_one_conversation: bool = False
     _counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_COUNTS, 0))
@@ -95,7 +98,7 @@ class _Export(Struct):
         await self._select(scope)
         header = jsonl.Header(version=jsonl.VERSION, ids=self._ids.kind, sealed=True)
         header.user = scope.user
-        self._write(jsonl.encode_lines([header]))
+        self._unwritten += jsonl.encode_lines([header])
         for (key,) in self._db.execute("SELECT key FROM policies"):
             await self._policy(int.from_bytes(key[1:]))
         self._is_one_conversation = scope.conversation is not None
@@ -111,7 +114,8 @@ class _Export(Struct):
                 progress(done := done + 1, total)
         for (key,) in self._db.execute("SELECT key FROM inboxes"):
             await self._inbox(key, is_whole=not self._is_one_conversation)
-        self._write(jsonl.encode_lines([jsonl.End(records=self._counts["records"])]))
+        self._unwritten += jsonl.encode_lines([jsonl.End(records=self._counts["records"])])
+        await self._flush()
         return self._counts
 
     async def _select(self, scope: Scope) -> None:
@@ -146,23 +150,30 @@ class _Export(Struct):
     def _add(self, table: str, keys: Sequence[bytes]) -> None:
         self._db.executemany(f"INSERT OR IGNORE INTO {table} (key) VALUES (?)", zip(keys))
 
-    def _emit(self, found: Sequence[jsonl.Line]) -> None:
+    async def _emit(self, found: Sequence[jsonl.Line]) -> None:
         self._counts["records"] += len(found)
-        self._write(jsonl.encode_lines(found))
+        self._unwritten += jsonl.encode_lines(found)
+        if len(self._unwritten) >= _WRITE_BYTES:
+            await self._flush()
+
+    async def _flush(self) -> None:
+        """In a thread, since a slow reader must not keep this process from giving up the store."""
+        data, self._unwritten = bytes(self._unwritten), bytearray()
+        await asyncio.to_thread(self._write, data)
 
     async def _policy(self, tenant: int) -> None:
         if (own := await policy_of(self._store, tenant)) != Policy():
             line = jsonl.PolicyLine(
                 **_tenant(tenant), default_ms=own.default_ms, custom_ms=own.custom_ms, held=own.held
             )
-            self._emit([line])
+            await self._emit([line])
 
     async def _erasure(self, tenant: int, user: int) -> None:
         (stored,) = await self._store.notes([notes.erased_key(tenant, user)])
         if stored and await self._ids.has_name(tenant, user):
             name = (await self._ids.texts(tenant, [user]))[user]
             at = jsonl.time_text(ERASURES.one(stored).at_ms)
-            self._emit([jsonl.ErasureLine(**_tenant(tenant), user=name, erased_at=at)])
+            await self._emit([jsonl.ErasureLine(**_tenant(tenant), user=name, erased_at=at)])
 
     async def _erased_in(self, key: bytes, names: Mapping[int, str], last_seq: int) -> None:
         """Write how far erasures have taken this conversation out of its users' lists."""
@@ -172,7 +183,9 @@ class _Export(Struct):
                 if self._is_one_conversation:
                     await self._erasure(tenant, user)
                 if seq := min(last_seq, *await cleared_seqs(self._store, user, [key])):
-                    self._emit([jsonl.ClearedLine(**await self._where(key), user=name, seq=seq)])
+                    await self._emit(
+                        [jsonl.ClearedLine(**await self._where(key), user=name, seq=seq)]
+                    )
 
     async def _is_held(self, key: bytes, head: Head) -> bool:
         """A file of one conversation has no policy, so a tenant's hold is written as its own."""
@@ -204,10 +217,10 @@ class _Export(Struct):
         where, members = await self._where(key), users.unpack(everyone)
         names = await self._ids.texts(tenant, [*members, head.owner])
         if ids.is_group(key):
-            self._emit([_group_record(where, head, names)])
+            await self._emit([_group_record(where, head, names)])
         # One user's export shows no holds, since a hold may be secret from that user.
         if access is None and await self._is_held(key, head):
-            self._emit([jsonl.HoldLine(**where)])
+            await self._emit([jsonl.HoldLine(**where)])
         left, last_seq = deque(_membership_record(where, one, names) for one in changes), 0
         async for records in self._messages(key, head, access):
             named = (user for record in records for user in (record.sender, *record.mentions))
@@ -221,14 +234,16 @@ class _Export(Struct):
                     line.held &= access is None
                     found.append(line)
                     self._counts["messages"] += 1
-            self._emit(found)
-        self._emit(list(left))
+            await self._emit(found)
+        await self._emit(list(left))
         # Write positions of 0 too, since an import takes a missing record to mean "all read".
         for start in range(0, len(members) if last_seq else 0, walking.STEP):
             step = members[start : start + walking.STEP].tolist()
             seqs = await self._sessions.read_positions([(key, user) for user in step])
             reads = zip(map(names.__getitem__, step), seqs, strict=True)
-            self._emit([jsonl.ReadLine(**where, user=u, seq=min(s, last_seq)) for u, s in reads])
+            await self._emit(
+                [jsonl.ReadLine(**where, user=u, seq=min(s, last_seq)) for u, s in reads]
+            )
         in_it = {user: names[user] for user in members}
         await self._erased_in(key, in_it, max(last_seq, head.membership_version if changes else 0))
         self._db.execute("UPDATE chats SET last_seq = ? WHERE key = ?", (head.last_seq, key))
@@ -257,7 +272,7 @@ class _Export(Struct):
             fields = asdict(inbox.state(marks[key], access))
             if any(fields.values()) and access.while_member[0][0] <= cuts[key]:
                 name = (await self._ids.texts(tenant, [user]))[user]
-                self._emit([jsonl.InboxLine(**await self._where(key), user=name, **fields)])
+                await self._emit([jsonl.InboxLine(**await self._where(key), user=name, **fields)])
 
 
 def _tenant(tenant: int) -> Where:
