@@ -97,8 +97,9 @@ def _serve() -> None:
             if (explanation := explain(error)) is None:
                 raise
             reply = CommandError(explanation)
-        sys.stdout.buffer.write(_framed(reply))
-        sys.stdout.buffer.flush()
+        # Not through `sys.stdout`: if that is unbuffered, a signal cuts its write short.
+        with open(sys.stdout.fileno(), "wb", closefd=False) as replies:
+            replies.write(_framed(reply))
 
 
 if __name__ == "__main__":
