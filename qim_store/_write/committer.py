@@ -129,9 +129,8 @@ class Committer:
         return list(map(decided.__getitem__, range(len(commands))))
 
     def may_overlap(self) -> bool:
-        """That pays where one server does a batch's work. A guard follows one batch at a time."""
-        is_guarded = self._guard is not None and self._guard.is_needed
-        return self.inline is not None and not (self.inline.store.backend.exclusive or is_guarded)
+        """That pays where one server does a batch's work."""
+        return self.inline is not None and not self.inline.store.backend.exclusive
 
     @staticmethod
     def keys_of(item: Command) -> Sequence[bytes]:

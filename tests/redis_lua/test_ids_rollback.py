@@ -55,3 +55,13 @@ async def test_no_write_outlives_its_names(server, tmp_path):
         assert events[-1].message.mentions == ("gus",)
         assert (events[0].conversation_id, set(events[0].added)) == (room, {"ann", "cy"})
         assert (events[1].conversation_id, events[1].message.mentions) == (CHAT, ("di",))
+
+
+@in_a_loop
+async def test_batches_that_overlap_each_register_their_own_ids(server):
+    url, peers = url_of([server]), [f"peer {number}" for number in range(200)]
+    async with qim_store.open(url, ids=str) as im:
+        await asyncio.gather(*(im.send(peer, direct("hub", peer), "m") for peer in peers))
+        assert (await im.stats()).handle.stages["commit"].batches == 2
+    async with qim_store.open(url) as im:
+        assert {item.peer for item in (await im.conversations("hub", limit=500)).items} == {*peers}

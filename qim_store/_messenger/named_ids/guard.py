@@ -10,6 +10,7 @@ The check also covers a server that has rolled back and lost names, which the ca
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import compress
 
 from qim_store._formats import ids, notes, users
@@ -17,13 +18,15 @@ from qim_store._formats.commits import Commit
 from qim_store._messenger.named_ids.names import Names, NumberTaken, note_key
 from qim_store._rules.commands import Command, Send, Sent
 
+# The notes that must hold these names. Batches that overlap run in tasks of their own.
+_batch: ContextVar[dict[bytes, bytes]] = ContextVar("names_of_batch")
+
 
 class NameGuard:
     def __init__(self, names: Names) -> None:
         self._names = names
         self.is_needed = True
         self._calls = defaultdict[bytes, Counter[bytes]](Counter)  # by note key, then by name
-        self._batch: dict[bytes, bytes] = {}
 
     @contextmanager
     def expecting(self, expected: Mapping[bytes, bytes]) -> Iterator[None]:
@@ -50,13 +53,13 @@ class NameGuard:
                 carried += own.names
             elif self._calls:
                 keys += _keys(own.conversation, own.users_named())
-        self._batch = self._expected(keys)
-        if any(self._batch.setdefault(key, name) != name for key, name in carried):
+        _batch.set(batch := self._expected(keys))
+        if any(batch.setdefault(key, name) != name for key, name in carried):
             raise NumberTaken
 
     async def before_commit(self, commits: Sequence[Commit]) -> None:
         """Confirm the batch's names, even if all was refused: a wrong number may be the cause."""
-        if commits or self._batch:
+        if commits or _batch.get():
             await self._confirm(key for own in commits for key in _keys_stored_by(own))
 
     async def before_sends(
@@ -64,10 +67,11 @@ class NameGuard:
     ) -> None:
         """These go into an inline write, so their names can share its sync."""
         stored = (key for own in compress(commands, answers) for key in _keys_of(own))
-        await self._confirm(self._batch if all(answers) else stored, sync=False)
+        await self._confirm(_batch.get() if all(answers) else stored, sync=False)
 
     async def _confirm(self, stored: Iterable[bytes], *, sync: bool = True) -> None:
-        await self._names.confirm(self._batch, set(stored) if self._batch else (), sync=sync)
+        batch = _batch.get()
+        await self._names.confirm(batch, set(stored) if batch else (), sync=sync)
         # `confirm` has fixed the store's type of id. If that is int, nothing is left to check.
         self.is_needed = self._names.id_type is not int
 
