@@ -11,6 +11,7 @@ import pytest
 import qim_store
 from qim_store import OutcomeUnknown, Outgoing, StoreClosed, Unavailable, direct, group
 from qim_store._messenger.sharing import guest as guests
+from qim_store._messenger.sharing import owner as owners
 from qim_store.testing._faults import Fault
 from tests.lsm.support import finish, in_a_loop, until, url_of
 from tests.sharing.support import CHAT, freeze, owner_process, sent_to_owner, shown, thaw
@@ -54,16 +55,14 @@ async def test_one_of_several_callers_with_one_key_is_told_that_it_is_first(tmp_
 
 
 @in_a_loop
-async def test_an_owner_without_workers_waits_for_the_guests_that_have_them(tmp_path):
+async def test_an_owner_without_workers_waits_for_the_guests_that_have_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(owners, "_REJOIN_S", 600)
     url = url_of(tmp_path)
     with owner_process(url) as first:
         async with qim_store.open(url, workers=False) as web:
             first.kill()
             await web.send(1, CHAT, "waits")
             settling = await sent_to_owner(web, web.settle())
-            pipeline = web._guest.owner.core.pipeline
-            assert pipeline.handover_until_s
-            pipeline.handover_until_s += 600  # however slow this machine is
             async with qim_store.open(url):
                 await settling
                 assert len((await web.sync(2)).events) == 1

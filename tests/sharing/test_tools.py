@@ -1,6 +1,7 @@
 """Tools and servers beside an application."""
 
 import asyncio
+import errno
 import json
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from qim_store._tools.audit.passes import open_and_audit
 from qim_store._tools.transfer.commands import export_store
 from qim_store._tools.transfer.exporter import Scope
 from qim_store.hosting import Host, MessageRef, PageTooLarge, pages_up_to, users
-from tests.lsm.support import in_a_loop, until, url_of
+from tests.lsm.support import engine_of, in_a_loop, until, url_of
 from tests.sharing.support import CHAT, owner_process, shown
 
 STAGES = ["fanout", "mailbox", "sessions", "housekeeping"]
@@ -91,8 +92,9 @@ def test_an_import_goes_on_when_the_owner_is_killed(tmp_path, call):
     with file.open("wb") as output:
         asyncio.run(export_store(settings(old, {}), Scope(), output.write, lambda *_: None))
     with owner_process(new, dies=("after", call)) as owner:
-        assert (ran := qim("import", new, file)).returncode == 0, ran.stdout + ran.stderr
+        assert (ran := qim("import", new, file, "--json")).returncode == 0, ran.stdout + ran.stderr
         assert owner.wait() < 0
+    assert json.loads(ran.stdout)["messages"] == 200
     assert asyncio.run(open_and_audit(settings(new, {}), 0)).ok
     with qim_store.open_blocking(new) as im:
         items = im.conversations(1, limit=500).items
@@ -164,6 +166,17 @@ async def test_a_server_hears_what_an_application_sends_and_keeps_its_own_limits
         async with second.messenger:
             with pytest.raises(StoreLocked, match="another server"):
                 await second.start(STAGES, Listener())
+
+
+@in_a_loop
+async def test_a_server_still_reads_when_the_owners_disk_is_full(tmp_path):
+    async with qim_store.open(url := url_of(tmp_path)) as im:
+        await im.send_many([message := Outgoing(1, CHAT, "m", client_message_id="k")])
+        host = await Host.open(url)
+        async with host.messenger:
+            engine_of(im)._ticking.cancel()  # or it would find that there is room
+            engine_of(im).writer.refuse_writes(OSError(errno.ENOSPC, "full"))
+            assert await host.is_committed(0, message)
 
 
 @in_a_loop

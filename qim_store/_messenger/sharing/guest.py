@@ -345,7 +345,8 @@ class Guest:
     def _give_up(self) -> None:
         frozen = Unavailable(
             f"{self.holder} has {self._directory} open, and does not answer. It may be stopped, "
-            "or its event loop may be blocked. Let it go on, or end it, and another takes over."
+            "or its event loop may be blocked. Let it go on, or end it, and another takes over. "
+            "If it has ended, a child that it forked in C still holds the lock."
         )
         if self.greeting is None:
             self._gave_up = frozen

@@ -67,6 +67,7 @@ class Pending:
         self.untaken: deque[Request] = deque()  # the writes that were sent to this owner
         self.channel: Channel | None = None  # while an owner is serving
         self._number = self._bytes = 0
+        self._next_id = b""  # the last that was heard
 
     def submit(self, request: Request) -> None:
         """Send the call, now or once there is an owner. Call `forget` when done with it."""
@@ -88,6 +89,7 @@ class Pending:
 
     def hear(self, message: Taken | Answer | Failure) -> None:
         if isinstance(message, Taken):
+            self._next_id = message.next_id
             while self.untaken and self.untaken[0].call.number <= message.number:
                 if (taken := self.untaken.popleft()).next_id is None:
                     taken.next_id = message.next_id
@@ -114,7 +116,7 @@ class Pending:
     def detach(self, holder: str) -> None:
         """The owner has gone, and all that it sent has been heard."""
         if not _HEARS_ALL_THAT_WAS_TAKEN:
-            self.hear(Taken(self._number, b""))
+            self.hear(Taken(self._number, self._next_id))
         self.channel, now_s = None, monotonic()
         self.untaken.clear()
         error = Unavailable(f"{holder}, which had the store open, left it before answering")

@@ -63,7 +63,8 @@ async def perform(
 ) -> bytes:
     """Returns the encoded result. Run it in a task of its own, since it sets context variables."""
     if call.name in store_calls.NAMES:
-        return await store_calls.method(call.name).perform(stores, call.arguments)
+        method, is_repeat = store_calls.method(call.name), call.taken_at is not None
+        return await method.perform(stores, call.arguments, is_repeat=is_repeat)
     if core is None or call.name not in calls.METHOD_NAMES:
         raise differs(this_process(), f"which has no call {call.name}")
     arguments = _decode_arguments(call.arguments)

@@ -7,12 +7,14 @@ back what its caller relies on, and the contracts make every call safe to repeat
 import inspect
 from array import array
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, get_type_hints
 
 from msgspec import Raw, defstruct, msgpack
 from msgspec.structs import astuple
 
+from qim_store._base.errors import OutcomeUnknown, Unavailable
 from qim_store._storage.stores import Stores
 from qim_store.contracts import (
     CommitLog,
@@ -56,6 +58,7 @@ def _decoder(kind: Any) -> Callable[[bytes | Raw], Any]:
 
 class StoreMethod:
     def __init__(self, name: str) -> None:
+        self._writes = name in WRITES
         self._part, _, self._name = name.partition(".")
         function = getattr(CONTRACTS[self._part], self._name)
         types = get_type_hints(function)
@@ -73,17 +76,26 @@ class StoreMethod:
     async def run(self, stores: Stores, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         store = getattr(stores, self._part)
         result = await getattr(store, self._name)(*args, **kwargs)
-        if self._name not in _DURABLE_READS or kwargs.get("latest"):
+        if self._writes:
             await store.barrier()
+        elif self._name not in _DURABLE_READS or kwargs.get("latest"):
+            with suppress(Unavailable, OutcomeUnknown):  # a store on a full disk can still be read
+                await store.barrier()
         return result
 
     def encode_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         return _encode(self._arguments(*args, **kwargs))
 
-    async def perform(self, stores: Stores, arguments: Raw) -> bytes:
+    async def perform(self, stores: Stores, arguments: Raw, *, is_repeat: bool) -> bytes:
         values = astuple(self._decode_arguments(arguments))
         keywords = dict(zip(self._keywords, values[self._positional :], strict=True))
-        return _encode(await self.run(stores, values[: self._positional], keywords))
+        result = await self.run(stores, values[: self._positional], keywords)
+        if is_repeat and self._name == "commit":  # each may have lost to its own first attempt
+            commits = values[0]
+            heads = await stores.messages.heads([commit.conversation for commit in commits])
+            outcomes = zip(result, commits, heads, strict=True)
+            result = [is_stored or head == own.head for is_stored, own, head in outcomes]
+        return _encode(result)
 
 
 method = cache(StoreMethod)
