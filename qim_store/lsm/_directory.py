@@ -114,6 +114,10 @@ class Directory:
         with if_there_is_room():
             lock.announce(this_process() + (_SHARED if is_shared else ""))
 
+    def names_a_lone_holder(self) -> bool:
+        """Whether the lock file is from a holder that needed the store alone."""
+        return Held(self.path, (self.read(LOCK) or b"").decode(errors="replace").strip()).is_alone
+
     def numbered_files(self) -> dict[str, int]:
         """The runs and logs, with their numbers. Other files in the directory are never touched."""
         found = {}

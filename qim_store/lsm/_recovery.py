@@ -50,7 +50,9 @@ def load(directory: Directory, options: BackendOptions, *, accept_loss: bool = F
         files = directory.numbered_files()
         if (manifest := _manifest.read(directory)) is None:
             manifest = _create(directory, options, files)
-        directory.announce(lock, is_shared=options.is_shared)
+        if options.is_shared and directory.names_a_lone_holder():
+            # Or those who wait for this recovery would give up. Any other open writes it last.
+            directory.announce(lock, is_shared=True)
         options.shard_count(stored=manifest.shards, default=1)
         trees: list[list[Run]] = [[] for _ in Tree]
         for runs, infos in zip(trees, manifest.trees, strict=True):
@@ -77,6 +79,7 @@ def load(directory: Directory, options: BackendOptions, *, accept_loss: bool = F
         # The same goes for a missing log that the mark still names.
         highest = max(read_mark(directory, manifest.salt).wal, *files.values(), 0)
         next_file = max(manifest.next_file, highest + 1)
+        directory.announce(lock, is_shared=options.is_shared)
         undo.pop_all()
     manifest = replace(manifest, next_file=next_file, opens=manifest.opens + 1)
     return Found(

@@ -122,7 +122,7 @@ class TestRandomHistories(Suite):
     async def test_lists_and_badges_equal_their_definition(self, harness, monkeypatch, seed):
         rng, lifetimes = random.Random(seed), [None]
         shrink_snapshots(monkeypatch, rng.choice([1, 4, 30]))
-        monkeypatch.setattr(counting, "_SHORT_SPAN_SEQS", rng.choice([1, 16]))
+        monkeypatch.setattr(counting, "SHORT_SPAN_SEQS", rng.choice([1, 16]))
         monkeypatch.setattr(tallies, "_CHEAP_ROWS", 2)
         if seed % 2:  # where a count gives up among expired messages is not defined
             lifetimes += [timedelta(seconds=20), timedelta(seconds=100)]

@@ -37,6 +37,9 @@ class Socket(_socket.socket):
         _open_sockets.add(self)
         self.setblocking(False)
 
+    def __del__(self) -> None:
+        self.close()  # with no warning, as the files of a store that was left open are closed
+
 
 def socket_pair() -> tuple[Socket, Socket]:
     one, other = _socket.socketpair()
