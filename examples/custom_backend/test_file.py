@@ -9,9 +9,9 @@ def open_in(path):
     return qim_store.open_blocking(f"lsm://{path}/main", messages=f"sqlite://{path}/messages.db")
 
 
-def test_a_second_handle_is_refused(tmp_path):
+def test_a_second_user_of_the_file_is_refused(tmp_path):
     with open_in(tmp_path), pytest.raises(qim_store.StoreLocked, match=r"messages\.db"):
-        open_in(tmp_path)
+        qim_store.open_blocking("memory://", messages=f"sqlite://{tmp_path}/messages.db")
 
 
 def test_a_file_of_another_kind_is_refused(tmp_path):

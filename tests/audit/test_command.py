@@ -103,4 +103,5 @@ def test_only_a_whole_store_with_its_own_parts_is_audited(audit, tmp_path):
     assert "only a part" in audit(part)[2]
     assert "has no archive" in audit(url, "--log", log, "--archive", scylla_url("unused"))[2]
     with qim_store.open_blocking(url, log=log):
-        assert audit(url, "--log", log)[0] == 2
+        assert audit(url)[0] == 2
+        assert audit(url, "--log", log)[0] == 0

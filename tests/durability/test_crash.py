@@ -22,7 +22,7 @@ from tests.durability.simulation import simulate
 from tests.long import LONG
 
 # For each seed, every how many points are checked. The busiest stores have thousands.
-STRIDES = {0: 1, 1: 1, 2: 3, 3: 3, 5: 3 if LONG else 11, 7: 3, 10: 3, 11: 2}
+STRIDES = {0: 1, 1: 1, 2: 3, 3: 3, 5: 3 if LONG else 7, 7: 3, 10: 3, 11: 2}
 POINTS_MIN = 2_000
 
 _FINGERPRINT = """
@@ -97,7 +97,7 @@ def test_showing_readers_unsynced_writes_is_caught(monkeypatch):
     latest = property(lambda reader: _reader.LATEST, lambda reader, group: None)
     monkeypatch.setattr(_reader.Reader, "durable_group", latest, raising=False)
     with pytest.raises(CrashFailure, match="a reader saw"):
-        Explorer(2).explore()  # it has no small cap, which would show the fault in another way
+        Explorer(0).explore()  # with other seeds, the fault may show in another way, or not at all
 
 
 def test_a_missing_barrier_between_directories_is_caught(monkeypatch):

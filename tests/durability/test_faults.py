@@ -34,7 +34,7 @@ def test_a_new_store(kind, persistent):
 def test_recovery_then_flushes_and_merges(kind, persistent):
     setup = Setup(memtable_size=4_096, cache_size=1_024)
     # The name is the seed. With this one, closing finds something to flush.
-    scenario = Scenario.after_a_kill("busy 4", setup, rounds=1)
+    scenario = Scenario.after_a_kill("busy 1", setup, rounds=1)
     faults = scenario.fail_each(kind, persistent=persistent, stride=1 if LONG else 3)
     assert {"_open", "flush", "_compact", "_close"} <= {fault.asker for fault in faults}
 
