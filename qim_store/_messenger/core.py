@@ -77,7 +77,7 @@ class Core:
         self._loop = asyncio.get_running_loop()
         self._watching = asyncio.create_task(self._keep_watch(), name="qim watch")
         self._pid = os.getpid()
-        self._key_prefix, self._key_numbers = os.urandom(8).hex(), count()
+        self.new_key = key_maker()
 
     @classmethod
     async def start(cls, stores: Stores, settings: Settings, cleanup: AsyncExitStack) -> "Core":
@@ -147,10 +147,6 @@ class Core:
         await seal.check_unsealed(self.stores.registry)
         await self.names.fix_type()
 
-    def new_key(self) -> str:
-        """A `client_message_id` for a message that has none."""
-        return f"{self._key_prefix}{next(self._key_numbers):x}"
-
     async def backup(self, path: str) -> None:
         if len(self._backends) > 1:
             raise cannot_back_up_parts()
@@ -200,6 +196,12 @@ class Core:
         except RuntimeError:
             if not self._loop.is_closed():  # with a closed loop, its tasks are gone anyway
                 raise
+
+
+def key_maker() -> Callable[[], str]:
+    """It makes a `client_message_id` for a message that has none. Each process needs its own."""
+    prefix, numbers = os.urandom(8).hex(), count()
+    return lambda: f"{prefix}{next(numbers):x}"
 
 
 def cannot_back_up_parts() -> ConfigError:

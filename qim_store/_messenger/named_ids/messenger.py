@@ -52,8 +52,10 @@ _ORDERED_BY = {
 _YIELD_EVERY_MESSAGES = 512
 
 
-def messenger_on(core: Core) -> Messenger:
-    return Messenger(core) if core.names.id_type is int else NamedMessenger(core)
+def messenger_on(core: Core, tenant: int = 0, not_after_ms: int = 0) -> Messenger:
+    if core.names.id_type is int:
+        return Messenger(core, tenant, not_after_ms)
+    return NamedMessenger(core, tenant)
 
 
 class _NamedBulkSender(BulkSender):

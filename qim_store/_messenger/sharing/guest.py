@@ -5,19 +5,17 @@ long that is silent, so there is never a second writer.
 """
 
 import asyncio
-import os
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from contextvars import Context
-from itertools import count
 from math import inf
 from time import monotonic
 
 from msgspec import Raw
 
 from qim_store._base.errors import ConfigError, QimError, StoreClosed, StoreLocked, Unavailable
-from qim_store._messenger.core import wrong_loop
+from qim_store._messenger.core import key_maker, wrong_loop
 from qim_store._messenger.options import Settings
 from qim_store._messenger.sharing import channel, terms
 from qim_store._messenger.sharing.calls import Effect
@@ -80,7 +78,7 @@ class Guest:
         self.lines: Lines | None = None  # while it is linked to another handle
         self.holder = "another process"
         self.call_order = CallOrder()
-        self._key_prefix, self._key_numbers = os.urandom(8).hex(), count()
+        self.new_key = key_maker()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._pending = Pending()
         self.before_closing = AsyncExitStack()
@@ -122,9 +120,6 @@ class Guest:
         """Its own Owner, if a call made there now would overtake none that went by the link."""
         pending = self._pending
         return self.owner if pending.channel is not None and not pending.untaken else None
-
-    def new_key(self) -> str:
-        return f"{self._key_prefix}{next(self._key_numbers):x}"
 
     async def call(self, request: Request) -> Raw:
         """The call takes its place in the order before this first waits."""

@@ -16,12 +16,12 @@ from qim_store._base.results import SendAck
 from qim_store._formats import ids
 from qim_store._messenger.core import cannot_back_up_parts
 from qim_store._messenger.messenger import Messenger, OnLoop
+from qim_store._messenger.named_ids.messenger import messenger_on
 from qim_store._messenger.sending import message_list
 from qim_store._messenger.sharing import calls, link, terms
 from qim_store._messenger.sharing.calls import Effect, Method
 from qim_store._messenger.sharing.guest import Guest
 from qim_store._messenger.sharing.pending import Request
-from qim_store._messenger.sharing.performing import messenger_for
 from qim_store._messenger.sharing.protocol import Answer, Call, encode, error_from
 from qim_store._read.reader import page_limit
 from qim_store._rules.sending import Outgoing
@@ -92,7 +92,7 @@ class GuestMessenger(Messenger):
         owner = None if self._guest.call_order.last else self._guest.direct_owner()
         if owner is None or owner.core is None:
             return None
-        return messenger_for(owner.core, self._tenant, self._not_after_ms)
+        return messenger_on(owner.core, self._tenant, self._not_after_ms)
 
     def _call_from_thread(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], on_loop: OnLoop

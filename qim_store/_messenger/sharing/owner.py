@@ -268,10 +268,7 @@ class _Connection:
         return [self._tasks[number] for number in self._writes]
 
     async def cancel_calls(self) -> None:
-        tasks = list(self._tasks.values())
-        for number in list(self._tasks):
-            self._cancel(number)
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*self._cancel_all(), return_exceptions=True)
 
     async def sent(self, timeout_s: float) -> None:
         is_sent = asyncio.Event()
@@ -342,7 +339,12 @@ class _Connection:
         if (task := self._tasks.pop(number, None)) is not None:
             task.cancel()
 
-    def _ended(self) -> None:
+    def _cancel_all(self) -> list["asyncio.Task[None]"]:
+        tasks = list(self._tasks.values())
         for number in list(self._tasks):
             self._cancel(number)
+        return tasks
+
+    def _ended(self) -> None:
+        self._cancel_all()
         self._owner.leave(self)

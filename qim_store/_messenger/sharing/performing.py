@@ -9,7 +9,7 @@ from qim_store._base.errors import OutcomeUnknown, QimError, StoreClosed
 from qim_store._base.results import SendAck
 from qim_store._messenger.core import Core
 from qim_store._messenger.messenger import Messenger
-from qim_store._messenger.named_ids.messenger import NamedMessenger
+from qim_store._messenger.named_ids.messenger import messenger_on
 from qim_store._messenger.sharing import calls, store_calls
 from qim_store._messenger.sharing.calls import Effect
 from qim_store._messenger.sharing.protocol import (
@@ -52,12 +52,6 @@ def writes(call: Call) -> bool:
     return call.name in store_calls.WRITES
 
 
-def messenger_for(core: Core, tenant: int, not_after_ms: int) -> Messenger:
-    if core.names.id_type is int:
-        return Messenger(core, tenant, not_after_ms)
-    return NamedMessenger(core, tenant)
-
-
 async def perform(
     call: Call, stores: Stores, core: Core | None, terms: Terms, repeats: Repeats
 ) -> bytes:
@@ -73,7 +67,7 @@ async def perform(
     reader.page_limit.set(call.page_limit_bytes)
     if call.waited_s:
         _allow_for_waiting(call, arguments, core)
-    messenger = messenger_for(core, checks.identifier("tenant", call.tenant), call.not_after_ms)
+    messenger = messenger_on(core, checks.identifier("tenant", call.tenant), call.not_after_ms)
     if call.name == "send_many":
         return await _send_many(call, messenger, arguments["messages"], repeats)
     result = await getattr(messenger, call.name)(**arguments)
