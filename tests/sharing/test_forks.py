@@ -87,14 +87,16 @@ def test_children_of_a_fork_in_c_share_no_connection(tmp_path, parent_is):
             im.send(user, qim_store.direct(user, 9), f"secret of {user}")
             im.unread_total(user)
         sys.setswitchinterval(100)  # no thread may be asking for the GIL at such a fork
-        children = []
+        children, (wait, start) = [], os.pipe()
         for user in (1, 2):
             time.sleep(0.05)
             if not (pid := ctypes.PyDLL(None).fork()):
                 sys.setswitchinterval(0.005)
-                pages = [im.history(user, qim_store.direct(user, 9)) for _ in range(100)]
+                os.read(wait, 1)  # so that their calls overlap
+                pages = [im.history(user, qim_store.direct(user, 9)) for _ in range(300)]
                 os._exit({page.messages[0].text for page in pages} != {f"secret of {user}"})
             children.append(pid)
+        os.write(start, b"go")
         print(*[os.waitpid(pid, 0)[1] for pid in children])
     """
     url = url_of(tmp_path / "store")

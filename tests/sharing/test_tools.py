@@ -19,6 +19,7 @@ from qim_store._tools.audit.passes import open_and_audit
 from qim_store._tools.transfer.commands import export_store
 from qim_store._tools.transfer.exporter import Scope
 from qim_store.hosting import Host, MessageRef, PageTooLarge, pages_up_to, users
+from qim_store.testing._faults import Fault
 from tests.lsm.support import engine_of, in_a_loop, until, url_of
 from tests.sharing.support import CHAT, owner_process, shown
 
@@ -117,6 +118,23 @@ async def test_an_export_whose_reader_has_stalled_gives_way(tmp_path):
         assert not exporting.done()
     may_go_on.set()
     await exporting
+
+
+@in_a_loop
+async def test_a_tools_call_returns_only_once_what_it_wrote_or_saw_is_durable(tmp_path):
+    async with qim_store.open(url := url_of(tmp_path)) as im, AsyncExitStack() as cleanup:
+        stores, owners_stores = await open_for_reading(settings(url, {}), cleanup), im._core.stores
+        for store, call in (
+            (owners_stores.sessions, lambda: stores.sessions.update(reads=[(bytes(24), 0, 1)])),
+            (owners_stores.messages, lambda: stores.messages.load([], [])),
+        ):
+            held = Fault(store, "barrier", None, when=None, after=False, times=None)
+            calling = asyncio.ensure_future(call())
+            await until(lambda: held.hits or calling.done())  # noqa: B023
+            await stores.registry.fact("any")  # an answer that had been sent would be here by now
+            assert not calling.done()
+            held.release()
+            await calling
 
 
 class Listener:
