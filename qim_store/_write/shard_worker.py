@@ -11,7 +11,7 @@ from time import perf_counter
 from msgspec import Struct, field
 
 from qim_store._base.constants import LANE_COUNT
-from qim_store._base.errors import Conflict, Overloaded, QimError
+from qim_store._base.errors import Conflict, Overloaded
 from qim_store._formats.records import DISPATCHES, EVENTS, GroupDispatch
 from qim_store._rules import dispatching
 from qim_store._rules.fencing import FanoutFence, stand_in
@@ -35,6 +35,7 @@ logger = logging.getLogger("qim_store")
 
 _BATCH = 1_024
 LANE_PATIENCE_S = 0.25
+_LONGEST_PATIENCE_S = 60.0  # of lanes that are behind already, and beyond any store's timeout
 
 
 @asynccontextmanager
@@ -51,8 +52,8 @@ class ShardWorker(Struct):
     """Feeds the log to the materializer, in order.
 
     The log is the only queue: a worker holds one batch at a time, and pauses a shard by not reading
-    on. A lane that fails or stalls gets a task of its own, which rereads the log from that lane's
-    watermark. The other lanes go on, as far ahead of it as the store allows.
+    on. Lanes that fail or stall together get a task of their own, which rereads the log from their
+    watermark. The other lanes go on, as far ahead of them as the store allows.
     """
 
     _shard: int
@@ -115,10 +116,11 @@ class ShardWorker(Struct):
         self._delivered(_entries_of(dispatches))
         meter.step("notify", lap)
         meter.batch(len(dispatches), began)
-        for lane, error in result.behind.items():
-            logger.warning("lane %d of shard %d fell behind: %s", lane, self._shard, error)
-            self._lagging.add(lane)
-            catch_ups.create_task(self._catch_up(lane))
+        if behind := sorted(result.behind):
+            error = result.behind[behind[0]]
+            logger.warning("lanes %s of shard %d fell behind: %s", behind, self._shard, error)
+            self._lagging.update(behind)
+            catch_ups.create_task(self._catch_up(behind, catch_ups, LANE_PATIENCE_S))
         if not self._lagging:
             self._trimmer.note_delivery(self._shard, self._next_offset)
 
@@ -141,30 +143,41 @@ class ShardWorker(Struct):
                     dispatches[at] = other
             return await apply()
 
-    async def _catch_up(self, lane: int) -> None:
-        """Deliver to one lagging lane until it has caught up with the others."""
+    async def _catch_up(
+        self, lanes: list[int], catch_ups: asyncio.TaskGroup, patience: float
+    ) -> None:
+        """Deliver to lagging lanes until they have caught up with the others.
+
+        They stay together for as long as they fare alike. A task for each would multiply the work
+        just when the whole store is in trouble.
+        """
         backoff, offset = Backoff(), -1
         # This comes straight after each write. With a wait between, steady traffic stays ahead.
         while offset < self._next_offset:
             marks = await self._mailboxes.lane_watermarks(self._shard)
-            if (offset := replay_from([marks[lane]])) >= self._next_offset:
+            if (offset := replay_from([marks[lane] for lane in lanes])) >= self._next_offset:
                 break
             batch = await self._log.read(self._shard, offset, _BATCH)
-            count = bisect_left(batch.offsets, self._next_offset)
-            dispatches = DISPATCHES.many(batch.records[:count])
-            error: QimError | None
+            offsets = batch.offsets[: bisect_left(batch.offsets, self._next_offset)]
+            dispatches = DISPATCHES.many(batch.records[: len(offsets)])
             try:
-                result = await self._apply(batch.offsets[:count], dispatches, [lane])
-                error = result.behind.get(lane)
-            except Overloaded as overloaded:
-                error = overloaded
-            if error is None:
-                self._delivered(_entries_of(dispatches))
-                backoff.reset()
-                offset = batch.offsets[count - 1] + 1 if count else offset
-            else:
+                result = await self._apply(
+                    offsets, dispatches, lanes, patience if len(lanes) > 1 else None
+                )
+                behind = sorted(result.behind)
+            except Overloaded:
+                behind = lanes
+            if behind == lanes:
+                patience = min(2 * patience, _LONGEST_PATIENCE_S)
                 await backoff.pause()
-        self._lagging.remove(lane)
+                continue
+            if behind:
+                lanes = [lane for lane in lanes if lane not in behind]
+                catch_ups.create_task(self._catch_up(behind, catch_ups, patience))
+            self._delivered(_entries_of(dispatches))
+            backoff.reset()
+            offset = offsets[-1] + 1 if offsets else offset
+        self._lagging.difference_update(lanes)
 
 
 def _entries_of(dispatches: Sequence[GroupDispatch]) -> list[Entries]:

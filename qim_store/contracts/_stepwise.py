@@ -4,6 +4,7 @@ import asyncio
 from array import array
 from collections import defaultdict
 from collections.abc import Coroutine, Sequence
+from time import monotonic
 from typing import TYPE_CHECKING, Any, Protocol
 
 from qim_store._base import checks
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from qim_store.contracts.mailboxes import MailboxStore
 
 _SLICE = 1_024  # dispatches begun before their lanes catch up; well inside the run-ahead window
+_WRITES_OF_A_LANE = 3  # its entries, their progress and its watermark; a beginning is one write
 _WHOLE_SHARD_ERRORS = (Fenced, CorruptEntry, StoreClosed)
 
 _Work = Coroutine[Any, Any, None]
@@ -81,7 +83,10 @@ async def apply_stepwise(
     for start in range(0, len(deliveries), _SLICE):
         part = deliveries[start : start + _SLICE]
         chunks: defaultdict[int, list[AppendMailboxBatch]] = defaultdict(list)
+        began_s = monotonic()
         seqs += await _begin(store, fence, part, chunks)
+        if patience is not None:  # a store that is slow for all lanes has none that stalls
+            patience = max(patience, _WRITES_OF_A_LANE * (monotonic() - began_s))
         target = part[-1].log_offset
         marks = await store.lane_watermarks(fence.shard)
         work: dict[tuple[int, ...], _Work] = {}
@@ -172,7 +177,7 @@ async def _run_lanes(
     behind: dict[int, QimError] = {}
     for lanes, outcome in zip(tasks.values(), outcomes, strict=True):
         if isinstance(outcome, asyncio.CancelledError):
-            outcome = Unavailable(f"the lane made no headway for {patience} s")
+            outcome = Unavailable(f"the lane made no headway for {patience:.2g} s")
         if outcome is None:
             continue
         if isinstance(outcome, _WHOLE_SHARD_ERRORS) or not isinstance(outcome, QimError):

@@ -145,7 +145,8 @@ class MailboxStore(Store, ABC):
         """Begin, append and advance for whole dispatches, given in log order.
 
         A lane that fails, or makes no headway for `patience` seconds, is reported in `behind`
-        and holds back no other. Finish it by passing the deliveries above its watermark again.
+        and holds back no other. A store that is slow for all lanes may wait longer. Finish such a
+        lane by passing the deliveries above its watermark again.
         After an error or cancellation, the first of them may have been applied; pass them all
         again. `lanes` limits the work to some lanes. An override must end in the same state as
         this.

@@ -1,5 +1,8 @@
 """A slow or failing chunk holds back its own lane, and no other."""
 
+import asyncio
+from functools import partial
+
 import pytest
 
 from qim_store import LaneNotReady, Outgoing, Overloaded, Unavailable, direct
@@ -75,6 +78,47 @@ class TestLanes(OnEachLayout):
         after = await im.sync(chat.slow, before.cursor)
         assert [event.message.text for event in after.events] == numbers(1, 8)
         assert await texts(im, chat.fast) == numbers(0, 8)
+
+    @pytest.mark.parametrize("trouble", ["stalls", "fails"])
+    async def test_lanes_that_fall_behind_together_catch_up_together(self, harness, im, trouble):
+        mailboxes, members = harness.stores(im).mailboxes, [user_in(1, lane=n) for n in range(20)]
+        group = await im.create_group(members[0], members)
+        await im.settle()
+        stuck = obstruct(harness, mailboxes)
+        inject = harness.hold if trouble == "stalls" else partial(harness.fail, times=None)
+        everywhere = inject(mailboxes, "append_batch")
+        apply, asked = mailboxes.apply_dispatches, []
+
+        async def watched(*args, lanes, **options):
+            asked.append(lanes)
+            return await apply(*args, lanes=lanes, **options)
+
+        mailboxes.apply_dispatches = watched
+        await im.send(members[0], group, "0")
+        await harness.until(lambda: len(asked) >= 3)
+        assert asked[0] is None
+        assert all(set(lanes) >= set(range(20)) for lanes in asked[1:])
+
+        everywhere.release()
+        for member in members[:SLOW_LANE] + members[SLOW_LANE + 1 :]:
+            assert await arrival(im, member, 1) == ["0"]
+        assert await texts(im, members[SLOW_LANE]) == []
+        stuck.release()
+        assert await settled_texts(im, members[SLOW_LANE]) == ["0"]
+
+    async def test_a_store_that_is_slow_for_all_leaves_no_lane_behind(self, harness, im, caplog):
+        mailboxes, chat = harness.stores(im).mailboxes, Chat(1)
+        harness.apply_stepwise(mailboxes)
+
+        async def slowly(step, seconds, *args):
+            await asyncio.sleep(seconds * shard_worker.LANE_PATIENCE_S)
+            return await step(*args)
+
+        mailboxes.begin_dispatch = partial(slowly, mailboxes.begin_dispatch, 8)
+        mailboxes.append_batch = partial(slowly, mailboxes.append_batch, 2)
+        await chat.send(im, 0, 1)
+        assert await settled_texts(im, chat.slow) == ["0"]
+        assert "fell behind" not in caplog.text
 
     async def test_later_chunks_of_a_lane_stay_hidden_behind_a_stalled_one(self, harness, im):
         chat, mailboxes = Chat(1), harness.stores(im).mailboxes
