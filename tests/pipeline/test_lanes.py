@@ -107,8 +107,9 @@ class TestLanes(OnEachLayout):
         assert await settled_texts(im, members[SLOW_LANE]) == ["0"]
 
     async def test_a_store_that_is_slow_for_all_leaves_no_lane_behind(self, harness, im, caplog):
-        mailboxes, chat = harness.stores(im).mailboxes, Chat(1)
+        mailboxes, chat, chunks = harness.stores(im).mailboxes, Chat(1), []
         harness.apply_stepwise(mailboxes)
+        harness.hold(mailboxes, "append_batch", when=chunks.append)
 
         async def slowly(step, seconds, *args):
             await asyncio.sleep(seconds * shard_worker.LANE_PATIENCE_S)
@@ -118,6 +119,7 @@ class TestLanes(OnEachLayout):
         mailboxes.append_batch = partial(slowly, mailboxes.append_batch, 2)
         await chat.send(im, 0, 1)
         assert await settled_texts(im, chat.slow) == ["0"]
+        assert len(chunks) == 2
         assert "fell behind" not in caplog.text
 
     async def test_later_chunks_of_a_lane_stay_hidden_behind_a_stalled_one(self, harness, im):
