@@ -171,10 +171,12 @@ need-chromium:
 		tests/install-chromium.sh
 
 need-curl-jq:
-	@{ command -v curl && command -v jq && command -v openssl; } >/dev/null || tests/install-curl-jq.sh
+	@{ command -v curl && command -v jq && command -v openssl; } >/dev/null || \
+		tests/install-debian.sh curl jq openssl
 
 need-nftables:
-	@{ command -v nft && command -v ip && command -v unshare; } >/dev/null || tests/install-nftables.sh
+	@{ command -v nft && command -v ip && command -v unshare; } >/dev/null || \
+		tests/install-debian.sh nftables iproute2 util-linux
 
 need-clang:
 	@test -f "$$($(CLANG) -print-file-name=libclang_rt.fuzzer-$$(uname -m).a)" || { \

@@ -21,7 +21,7 @@ from qim_bench.bench import scratch
 from qim_bench.bench.report import hardware
 from qim_bench.loadgen import launch
 from qim_bench.stack import positive
-from qim_store._tools.reporting import EXIT_ERROR, EXIT_INTERRUPTED, CommandError, explain
+from qim_store._tools.reporting import CommandError
 from qim_store.contracts import StoreUrl
 
 Result = dict[str, Any]
@@ -109,16 +109,7 @@ def main() -> int:
     for path in options.against:
         if not (path / "qim_store").is_dir():
             parser.error(f"--against: {path} has no qim_store package")
-    try:
-        with launch.terminating_as_interrupt():
-            found = measure(options)
-    except KeyboardInterrupt:
-        return EXIT_INTERRUPTED
-    except Exception as error:
-        if (explanation := explain(error)) is None:
-            raise
-        print(explanation, file=sys.stderr)
-        return EXIT_ERROR
+    found = measure(options)
     if options.json:
         print(json.dumps(found))
         return 0
@@ -129,4 +120,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    launch.run_script(main)

@@ -30,7 +30,7 @@ from qim_servers._net.channel import Channel
 from qim_servers._net.dialing import Caller, Endpoint, dial
 from qim_servers._wire import qim_pb2 as pb
 from qim_store._runtime.tasks import for_each
-from qim_store._tools.reporting import EXIT_CHECK_FAILED, EXIT_ERROR, EXIT_INTERRUPTED, explain
+from qim_store._tools.reporting import EXIT_CHECK_FAILED
 
 P99_LIMIT_MS = 200
 RATE_HELD = 0.97  # a last answer may come a little after the end
@@ -279,16 +279,7 @@ def main() -> int:
         parser.error("--connections must be 2 or more")
     if options.against is not None and not (options.against / "qim_servers").is_dir():
         parser.error(f"--against: {options.against} has no qim_servers package")
-    try:
-        with launch.terminating_as_interrupt():
-            found = measure(options)
-    except KeyboardInterrupt:
-        return EXIT_INTERRUPTED
-    except Exception as error:
-        if (explanation := explain(error)) is None:
-            raise
-        print(explanation, file=sys.stderr)
-        return EXIT_ERROR
+    found = measure(options)
     if options.json:
         print(json.dumps(found))
     else:
@@ -300,4 +291,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    launch.run_script(main)

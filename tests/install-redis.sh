@@ -4,11 +4,7 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 
 if command -v apt-get >/dev/null; then
-    as_root=()
-    [ "$(id -u)" = 0 ] || as_root=(sudo)
-    "${as_root[@]}" apt-get update -qq
-    # redis-server would also set up a service.
-    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq redis-tools >/dev/null
+    "$root/tests/install-debian.sh" redis-tools  # redis-server would also set up a service
     # The one program is the server or the checker, by the name that it is run under.
     ln -sf "$(command -v redis-check-rdb)" "$root/.venv/bin/redis-server"
 elif command -v micromamba >/dev/null; then

@@ -3,11 +3,12 @@
 import asyncio
 import re
 import signal
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import uvloop
 
@@ -19,7 +20,7 @@ from qim_bench.loadgen.trial import Trial
 from qim_servers._net.dialing import Endpoint
 from qim_servers._open_files import raise_open_file_limit
 from qim_servers._tokens import check_secret
-from qim_store._tools.reporting import CommandError
+from qim_store._tools.reporting import EXIT_ERROR, EXIT_INTERRUPTED, CommandError, explain
 
 _SPARE_FILES = 256  # for the interpreter, and for a spawned server's store
 
@@ -82,3 +83,17 @@ def terminating_as_interrupt() -> Iterator[None]:
             if signal.getsignal(number) == signal.SIG_DFL:  # leaves nohup's ignored SIGHUP alone
                 cleanup.callback(signal.signal, number, signal.signal(number, interrupt))
         yield
+
+
+def run_script(main: Callable[[], int]) -> NoReturn:
+    """Exit with the status of `main`. An expected error gives its message, and no traceback."""
+    try:
+        with terminating_as_interrupt():
+            sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(EXIT_INTERRUPTED)
+    except Exception as error:
+        if (explanation := explain(error)) is None:
+            raise
+        print(explanation, file=sys.stderr)
+        sys.exit(EXIT_ERROR)
