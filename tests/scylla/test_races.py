@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections import defaultdict
-from itertools import count
+from itertools import chain, count
 
 import pytest
 
@@ -19,8 +19,10 @@ CHAT = direct(1, 2)
 
 
 def now_and_then(seed):
+    """Six of the first twelve conditional writes, since a handle may make only fifteen."""
     chance, kinds = random.Random(seed), [m for m in Mishap if m is not Mishap.SILENCE]
-    return lambda text: chance.choice(kinds) if " IF " in text and chance.random() < 0.25 else None
+    turns = chain([True, False] * 6, (chance.random() < 0.25 for _ in count()))
+    return lambda text: chance.choice(kinds) if " IF " in text and next(turns) else None
 
 
 @pytest.mark.parametrize("lossy", [False, True], ids=["sound", "lossy"])
