@@ -77,17 +77,13 @@ async def settle(stores: Stores, progress: Pulse, check: Callable[[Sequence[str]
         if replay_from(marks) >= end and await sessions.checkpoint(shard) >= end:
             del behind[shard]
 
-    awaited = -1  # no shard yet
-
     async def all_delivered() -> bool:
         """It waits for one shard at a time, so that its polls don't compete with the delivery."""
-        nonlocal awaited
-        if awaited in behind:
-            await look(awaited)
-        if awaited not in behind:
-            await for_each(look, list(behind))
-            awaited = max(behind, default=awaited)
-        return not behind
+        for shard in list(behind):
+            await look(shard)
+            if shard in behind:
+                return False
+        return True
 
     if await _is_idle(stores):
         return
@@ -97,6 +93,8 @@ async def settle(stores: Stores, progress: Pulse, check: Callable[[Sequence[str]
         bounds = await for_each(log.bounds, range(stores.mailboxes.shards))
         behind = {shard: own.end for shard, own in enumerate(bounds) if own.end}
         names = [name(shard) for shard in behind for name in (jobs.mailbox, jobs.sessions)]
+        if len(behind) > 1:
+            await for_each(look, list(behind))
         await until(all_delivered, names)
 
 

@@ -46,6 +46,7 @@ class Cql:
         self.began_in_format_1 = True
         self.conditional_writes = 0
         self.clock = ClusterClock(self._ask_time)
+        self.turns = Turns()
         self._session: Any = None
         self._prepared: dict[str, Prepared] = {}
         self._setting_up = asyncio.Lock()
@@ -263,7 +264,6 @@ class ScyllaStore(Store):
     def attach(self, cql: Cql) -> None:
         """Create the state that belongs to one process. A forked child calls it again."""
         self._cql = cql
-        self._turns = Turns()
 
     def shard_turn(self) -> AbstractAsyncContextManager[bool]:
-        return self._turns.take()
+        return self._cql.turns.take()

@@ -4,9 +4,9 @@ A cell's timestamp comes from `MessageRecord.stamp`, which rises with every chan
 newest version of a message wins, whatever order the writes come in.
 
 Sequences have gaps, so a gap alone does not show that a record was lost. In format 2, each record
-therefore has a *twin*: an empty row under its negated sequence, which is written, expires and is
-purged in the same mutation. Twins are read only where a read meets a gap. A row of `history_index`
-has a twin too, under the bucket's complement.
+therefore has a *twin*: an empty row under its negated sequence, which is written in the same
+mutation, and expires or is purged no later. Twins are read only where a read meets a gap. A row of
+`history_index` has a twin too, under the bucket's complement.
 """
 
 from collections.abc import AsyncGenerator, Sequence

@@ -1,23 +1,26 @@
 """SessionStore on CQL, with plain writes only.
 
-Each row is kept twice, by one statement. Everything here only grows, so a read takes the union of
+Each row is kept twice. Everything here only grows, so a read takes the union of
 the copies, or the higher. That also holds for a row that version 0.1.0 wrote only once.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from qim_store.contracts import SessionStore
 from qim_store.contracts.toolkit import tenant_of, unpack_users
-from qim_store.scylla._cql import ScyllaStore, Write
+from qim_store.scylla._cql import Row, ScyllaStore, Write
 from qim_store.scylla._schema import RISING, both_stores
-from qim_store.scylla._steps import each, in_steps, steps_by_key
+from qim_store.scylla._steps import each, in_steps, steps_by_key, together
 
 _USERS_IN_A_STEP = 50  # ScyllaDB takes a hundred partitions in one statement
+_FEW = 4  # users, who are not worth a request of their own
 
 _JOIN = (
     "UPDATE $.user_conversation_state SET listed = true "
-    "WHERE store IN ? AND tenant = ? AND user IN ? AND conversation = ?"
+    "WHERE store {0} AND tenant = ? AND user {0} AND conversation = ?"
 )
+_JOIN_ONE, _JOIN_MANY = _JOIN.format("= ?"), _JOIN.format("IN ?")
 _LIST = (
     "SELECT conversation FROM $.user_conversation_state "
     "WHERE store IN ? AND tenant = ? AND user = ? AND conversation > ? PER PARTITION LIMIT ?"
@@ -40,13 +43,18 @@ class ScyllaSessionStore(ScyllaStore, SessionStore):
     ) -> None:
         self.backend.check_open()
         stores = both_stores(self._cql)
-        writes: list[Write] = [
-            (_JOIN, (stores, tenant_of(conversation), step, conversation))
-            for conversation, packed in joins
-            for step in in_steps(unpack_users(packed), _USERS_IN_A_STEP)
-        ]
-        writes += [(_READ, (seq, stores, user, conversation)) for conversation, user, seq in reads]
-        await self._cql.write_all(writes)
+        writes: list[Write] = [(_READ, (seq, stores, user, key)) for key, user, seq in reads]
+        few: list[Row] = []
+        for key, packed in joins:
+            tenant, users = tenant_of(key), unpack_users(packed)
+            if len(users) <= _FEW:
+                few += [(store, tenant, user, key) for user in users for store in stores]
+            else:
+                steps = in_steps(users, _USERS_IN_A_STEP)
+                writes += [(_JOIN_MANY, (stores, tenant, step, key)) for step in steps]
+        await together(
+            partial(self._cql.write_all, writes), partial(self._cql.write_small, _JOIN_ONE, few)
+        )
         if checkpoint is not None:
             await self._cql.write(_SAVE, checkpoint[1], stores, checkpoint[0])
 

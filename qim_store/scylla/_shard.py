@@ -100,10 +100,12 @@ class Begun(Record, frozen=True):
     arrived_ms: int
 
 
-class ShardRow(Record, frozen=True):
+class ShardRow(Record, frozen=True, omit_defaults=True):
     state: ShardState
     bucket: Bucket | None
     begun: Mapping[bytes, Begun]  # dispatches taken step by step, until they are filed
+    # Every event that it has taken is in the ledger. So one that is not there has no pointer.
+    ledger_is_whole: bool = False
 
     def finished(self) -> dict[bytes, Progress]:
         unpassed = {name for _, name, _ in self.state.unpassed}
@@ -170,6 +172,8 @@ class Shard(MailboxShard):
                     # The row was lost. The log is replayed, into the shard epoch that it had.
                     epoch = (end + 1) >> _LOG_OFFSET_BITS
                     row = replace(row, state=ShardState(shard_epoch=epoch))
+                if cell.value is None:
+                    row = replace(row, ledger_is_whole=not self._cql.began_in_format_1)
                 state = row.state.claimed(os.urandom(16), shard_epoch)
                 if await self._open_bucket(cell, row, state, self._arrival_ms(row)):
                     return state
@@ -196,6 +200,8 @@ class Shard(MailboxShard):
                 after, receipts, refusal = self._begin(row, bucket, manifests, known, arrival_ms)
                 if after.state is not row.state:
                     fresh = [name for name, own in zip(names, receipts, strict=False) if own.fresh]
+                    if events is _NO_EVENTS:  # a bare manifest may be of an event
+                        after = replace(after, ledger_is_whole=False)
                     filing = _filing(self._number, bucket, row.finished(), _new_filing())
                     await self._cql.write_all(
                         filing + self._taking(fresh, events, bucket, after.state)
@@ -347,11 +353,10 @@ class Shard(MailboxShard):
     ) -> dict[bytes, Progress]:
         others, found = set(names) - row.begun.keys(), dict[bytes, Progress]()
         times = {name: events.times[name] for name in others if name in events.times}
-        filings, taken = await together(
-            partial(_pointed_to, self._cql, self._number, others),
-            partial(self._ledger.look_up, times),
-        )
+        taken = await self._ledger.look_up(times)
         taken = [own for own in taken if not others.isdisjoint(own.dispatch_ids)]
+        new = set(times if row.ledger_is_whole else ()).difference(*(t.dispatch_ids for t in taken))
+        filings = await _pointed_to(self._cql, self._number, others - new)
         filings |= {own.filing for own in taken if own.filing}
         answers = await each(partial(self._cql.read, _GET_FILING), filings)
         batches = _FILED.many(filed for rows in answers for (filed,) in rows)

@@ -4,11 +4,12 @@ import pytest
 from msgspec.structs import replace
 
 import qim_store
-from qim_store import direct
+from qim_store import QimError, Unavailable, direct
 from qim_store._formats.ids import conversation_key
 from qim_store.contracts import MessageArchive
 from qim_store.scylla import _claims, _old_claims, _purge, _schema
 from qim_store.testing._contracts._commits import NOW_MS, record, writing
+from qim_store.testing._faults import Fault
 from qim_store.testing._harness import Clock
 from tests.lsm.support import in_a_loop
 from tests.scylla.support import claim_of, create_in_format_1, raise_format, rows_of, session_of
@@ -84,6 +85,22 @@ async def test_a_purge_deletes_what_has_expired_and_says_what_remains(url):
     for place in "SSTables", "commit log", "Hints", "Paxos", "1 damaged":
         assert place in said
     assert "Mailbox" not in said  # this store has none
+
+
+@in_a_loop
+async def test_a_purge_that_is_cut_short_leaves_no_twin_without_its_message(url):
+    clock, expiring = Clock(), replace(record(FIRST, 1), expires_ms=NOW_MS + 1_000)
+    async with qim_store.open_message_store(url, clock=clock) as store:
+        archive = next(own for own in store.backend.stores if isinstance(own, MessageArchive))
+        await archive.put([expiring])
+        clock.advance(2)
+        cut = Unavailable("cut short")
+        Fault(store.backend.cql, "write_rows", cut, when=None, after=True, times=1)
+        with pytest.raises(QimError, match="cut short"):
+            await store.backend.purge()
+        assert await archive.get([(FIRST, 1)], bodies=True) == [expiring]
+        await store.backend.purge()
+        assert await archive.get([(FIRST, 1)]) == [None]
 
 
 @pytest.mark.parametrize(

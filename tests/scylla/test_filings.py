@@ -4,9 +4,11 @@ import pytest
 from msgspec.structs import replace
 
 from qim_store import CorruptEntry
+from qim_store.contracts import MailboxStore
+from qim_store.scylla import _shard
 from tests.lsm.support import in_a_loop
 from tests.scylla.lost_mailbox_rows import EPOCH, event_at
-from tests.scylla.support import open_boxes, rows_of
+from tests.scylla.support import create_in_format_1, open_boxes, raise_format, rows_of
 
 
 @in_a_loop
@@ -20,5 +22,42 @@ async def test_an_events_progress_is_exact_without_a_pointer(url):
         assert lanes[0].mailbox_seq == EPOCH
         with pytest.raises(CorruptEntry, match="other content"):
             await store.apply_dispatches(fence, [replace(first, log_offset=2, digest=bytes(32))])
+        result = await store.apply_dispatches(fence, [replace(first, log_offset=2)])
+        assert result.mailbox_seqs == [EPOCH]
+
+
+@in_a_loop
+async def test_only_an_event_that_the_ledger_has_is_looked_for_among_the_pointers(url, monkeypatch):
+    asked, pointed_to = [], _shard._pointed_to
+
+    def watched(cql, shard, names):
+        asked.extend(names)
+        return pointed_to(cql, shard, names)
+
+    monkeypatch.setattr(_shard, "_pointed_to", watched)
+    first, second = event_at(0, 1), event_at(1, 1)
+    async with open_boxes(url) as store:
+        fence = await store.claim_shard(0)
+        await store.apply_dispatches(fence, [first])
+        await store.apply_dispatches(fence, [second, replace(first, log_offset=2)])
+    assert asked == [first.dispatch_id]
+
+
+@pytest.mark.parametrize("way", ["in format 1", "from a bare manifest"])
+@in_a_loop
+async def test_an_event_that_never_reached_the_ledger_is_not_delivered_again(url, way):
+    first = event_at(0, 1)
+    if way == "in format 1":
+        await create_in_format_1(url)
+    async with open_boxes(url) as store:
+        fence = await store.claim_shard(0)
+        if way == "in format 1":
+            await store.apply_dispatches(fence, [first])
+            await raise_format(store)
+        else:
+            await MailboxStore.apply_dispatches(store, fence, [first])
+    async with open_boxes(url) as store:
+        fence = await store.claim_shard(0)
+        await store.apply_dispatches(fence, [event_at(1, 2)])
         result = await store.apply_dispatches(fence, [replace(first, log_offset=2)])
         assert result.mailbox_seqs == [EPOCH]
