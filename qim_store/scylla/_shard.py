@@ -100,7 +100,7 @@ class Begun(Record, frozen=True):
     arrived_ms: int
 
 
-class ShardRow(Record, frozen=True, omit_defaults=True):
+class ShardRow(Record, frozen=True):
     state: ShardState
     bucket: Bucket | None
     begun: Mapping[bytes, Begun]  # dispatches taken step by step, until they are filed
