@@ -16,8 +16,8 @@ from msgspec import Struct
 from qim_store._base.errors import CursorExpired, CursorRebased, ReadinessFailed
 from qim_store._formats import cursors, feed_positions, migration_history
 from qim_store._formats.feed_positions import NO_LEAD, FeedPosition
-from qim_store._formats.hlc import issued_ms
 from qim_store._formats.records import EVENTS, CommitEvent
+from qim_store._read.feed_times import position_at
 from qim_store._read.reader import Reader
 from qim_store._runtime.tasks import first_of, for_each
 from qim_store.contracts import OUTBOX, CommitLog, LogBounds
@@ -184,20 +184,7 @@ class Feed:
 
     async def cursor_at_time(self, unix_ms: int) -> str:
         """At about the first event from then on. The outbox is only roughly in order of time."""
-
-        async def bisect(stream: int) -> int:
-            bounds = await self._log.bounds(stream)
-            low, high = bounds.first, await self._log.durable_end(stream, bounds.end)
-            while low < high:
-                middle = (low + high) // 2
-                (record,) = (await self._log.read(stream, middle, 1)).records
-                is_earlier = issued_ms(EVENTS.one(record).event_id) < unix_ms
-                low, high = (middle + 1, high) if is_earlier else (low, middle)
-            return low
-
-        return await self.cursor_at(
-            FeedPosition(tuple(await for_each(bisect, self._log.outbox_streams)))
-        )
+        return await self.cursor_at(await position_at(self._log, self._history, unix_ms))
 
     async def cursor_at_end(self) -> str:
         ends = await self._durable([own.end for own in await self._log.outbox_bounds()])

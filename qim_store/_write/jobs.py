@@ -50,16 +50,28 @@ def kind_of(job: str) -> str:
     return job.partition("/")[0]
 
 
-def unwanted(owners: Sequence[bytes], jobs: Iterable[str]) -> list[str]:
-    """The jobs that none of the `owners` runs."""
-    if any(len(owner) <= IDENTITY_BYTES for owner in owners):
-        return []
-    wanted = {kind for owner in owners for kind in _kinds_of(owner)}
-    return [job for job in jobs if kind_of(job) not in wanted]
+def cut_off(owner: bytes, kinds: Iterable[str]) -> bytes:
+    """The name that `owner` announces in place of its own while it can't do these kinds of job.
+
+    Version 0.1.0 reads it as one unknown kind, and so counts on the owner for nothing.
+    """
+    if not (lost := "+".join(sorted(kinds))):
+        return owner
+    own = "+".join(filter(None, _kinds_of(owner)))
+    return owner[:IDENTITY_BYTES] + f"{own}!{lost}|".encode()
 
 
 def _kinds_of(owner: bytes) -> list[str]:
     return owner[IDENTITY_BYTES:].partition(b"|")[0].decode().split(",")
+
+
+def _announced(name: bytes) -> tuple[bytes, list[str]]:
+    """The owner and the kinds that `cut_off` was given."""
+    own, mark, lost = _kinds_of(name)[0].partition("!")
+    if not mark:
+        return name, []
+    identity = name[:IDENTITY_BYTES]
+    return attendee(identity, own.split("+")) if own else identity, lost.split("+")
 
 
 def share_of(owner: bytes, owners: Sequence[bytes], jobs: Iterable[str]) -> list[str]:
@@ -67,19 +79,21 @@ def share_of(owner: bytes, owners: Sequence[bytes], jobs: Iterable[str]) -> list
 
     Owners that name a kind of job get all jobs of that kind. That keeps delivery in the servers,
     which push it to clients, when plain handles are open too.
+
+    An owner that is cut off doesn't count for the kinds that it has lost. A job for which nobody
+    counts is in every share, so whoever has its lease keeps it.
     """
     if len(owners) < 2:
         return list(jobs)
-    general = [rival for rival in owners if len(rival) <= IDENTITY_BYTES]
+    general: dict[str, list[bytes]] = {}
     special: dict[str, list[bytes]] = {}
-    for rival in owners:
-        for kind in _kinds_of(rival):
-            special.setdefault(kind, []).append(rival)
-    return [
-        job
-        for job in jobs
-        if owner == _runner(job, special.get(kind_of(job)) or general or [owner])
-    ]
+    for rival, lost in map(_announced, owners):
+        is_general = len(rival) <= IDENTITY_BYTES
+        for kind in KINDS if is_general else _kinds_of(rival):
+            if kind not in lost:
+                (general if is_general else special).setdefault(kind, []).append(rival)
+    runners = general | special
+    return [job for job in jobs if owner == _runner(job, runners.get(kind_of(job), [owner]))]
 
 
 def _runner(job: str, owners: Sequence[bytes]) -> bytes:

@@ -195,10 +195,10 @@ class MailboxMaterializer:
         # Claim before reading them, so that the old owner can't move them afterwards.
         fence = await self._store.claim_shard(shard)
         marks = await self._store.lane_watermarks(shard)
-        bounds = replace(await self._log.bounds(shard), first=first)
+        starts = [replay_from([mark]) for mark in marks]
+        bounds = replace(await self._log.bounds_reaching(shard, max(starts)), first=first)
         if any((mark.recomputed or 0) < (mark.floor or 0) for mark in marks):
             raise ReadinessFailed(f"a watermark of shard {shard} has fallen below its floor")
-        starts = [replay_from([mark]) for mark in marks]
         bounds.check(shard, min(starts))
         bounds.check(shard, max(starts))
         self._fences[shard] = fence

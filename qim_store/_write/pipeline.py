@@ -244,8 +244,9 @@ class Pipeline:
         # watermarks and its end after them, or a healthy log could fail the check.
         first = (await self.stores.log.bounds(shard)).first
         marks = await self.stores.mailboxes.lane_watermarks(shard)
-        bounds = replace(await self.stores.log.bounds(shard), first=first)
-        bounds.check(shard, max(replay_from([mark]) for mark in marks))
+        furthest = max(replay_from([mark]) for mark in marks)
+        bounds = await self.stores.log.bounds_reaching(shard, furthest)
+        replace(bounds, first=first).check(shard, furthest)
 
     def _jobs(self, readers: Sequence[Fanout | HistoryArchiver]) -> dict[str, Job]:
         runners: dict[str, Job] = {own.set_aside.job: own.run for own in readers}

@@ -67,6 +67,9 @@ class ShardWorker(Struct):
     _next_offset: int = 0  # a lagging lane rejoins the others once it has passed all below this
     _fence: FanoutFence = field(default_factory=FanoutFence)
     _unbegun_offset: int = 0  # no earlier owner of the shard has begun a dispatch from here on
+    # The offsets that get a stand-in, in the latest batch. The store knows those of earlier ones.
+    # A lagging lane may be the first to begin that batch, and must begin the same dispatches.
+    _dropped: set[int] = set()
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         """Deliver until cancelled. Call it only once for each worker.
@@ -96,9 +99,12 @@ class ShardWorker(Struct):
     async def _deliver(self, batch: LogSlice, catch_ups: asyncio.TaskGroup) -> None:
         meter, began = self._meter, perf_counter()
         dispatches = DISPATCHES.many(batch.records)
-        for at, offset in enumerate(batch.offsets):
-            if not self._fence.admits(dispatches[at]) and offset >= self._unbegun_offset:
-                dispatches[at] = stand_in(dispatches[at], offset)
+        self._dropped = {
+            offset
+            for offset, dispatch in zip(batch.offsets, dispatches, strict=True)
+            if not self._fence.admits(dispatch) and offset >= self._unbegun_offset
+        }
+        self._put_stand_ins(batch.offsets, dispatches)
         lap = meter.step("decode", began)
         self._next_offset = batch.offsets[-1] + 1
         backoff = Backoff()
@@ -123,6 +129,11 @@ class ShardWorker(Struct):
             catch_ups.create_task(self._catch_up(behind, catch_ups, LANE_PATIENCE_S))
         if not self._lagging:
             self._trimmer.note_delivery(self._shard, self._next_offset)
+
+    def _put_stand_ins(self, offsets: Sequence[int], dispatches: list[GroupDispatch]) -> None:
+        for at, offset in enumerate(offsets if self._dropped else ()):
+            if offset in self._dropped:
+                dispatches[at] = stand_in(dispatches[at], offset)
 
     async def _apply(
         self,
@@ -160,6 +171,7 @@ class ShardWorker(Struct):
             batch = await self._log.read(self._shard, offset, _BATCH)
             offsets = batch.offsets[: bisect_left(batch.offsets, self._next_offset)]
             dispatches = DISPATCHES.many(batch.records[: len(offsets)])
+            self._put_stand_ins(offsets, dispatches)
             try:
                 result = await self._apply(
                     offsets, dispatches, lanes, patience if len(lanes) > 1 else None

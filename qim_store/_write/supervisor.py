@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from qim_store._base.errors import CorruptEntry, Fenced, QimError, ReadinessFailed, StoreClosed
 from qim_store._runtime.tasks import Backoff, for_each
-from qim_store._write.jobs import IDENTITY_BYTES, KINDS, attendee, kind_of, share_of, unwanted
+from qim_store._write.jobs import IDENTITY_BYTES, KINDS, attendee, cut_off, kind_of, share_of
 from qim_store._write.reach import Reach
 from qim_store.contracts import Lease, ShardRegistry, unbroken
 
@@ -34,8 +34,7 @@ class Supervisor(Struct):
     _reach: Reach | None = None
     _kinds: Collection[str] = KINDS
     _held: dict[str, tuple[Lease, asyncio.Task[None]]] = {}
-    _share: Sequence[str] = ()
-    _attended: bool = False
+    _announced: bytes | None = None  # the name under which other handles see this one
     _quiet_until: float = 0.0
     _renewing: asyncio.Task[None] | None = None
     _stable: set[str] = set()  # jobs that have run for a while without failing
@@ -84,8 +83,7 @@ class Supervisor(Struct):
         if self._reach is not None:
             await self._reach.stop()
         with suppress(QimError):  # the leases run out by themselves
-            if self._attended:
-                await self._registry.attend(self._owner, 0)
+            await self._withdraw()
             await for_each(self._registry.release, [lease for lease, _ in held.values()])
 
     def _own_jobs(self) -> list[str]:
@@ -96,26 +94,31 @@ class Supervisor(Struct):
         while True:
             await asyncio.sleep(RENEW_EVERY_S / (_EAGER_SPEEDUP if eager else 1))
             try:
-                await self._renew()
-                eager = not all(map(self.runs, self._share))
+                eager = not all(map(self.runs, await self._renew()))
             except StoreClosed:
                 return
             except QimError as error:
                 eager = False
                 self._warn("leases were not renewed", error)
 
-    async def _renew(self) -> None:
-        self._attended = True
-        if self._reach is not None and self._reach.is_cut_off(self._kinds):
-            # It could renew its leases for ever, and do nothing with them.
-            owners = await self._registry.attend(self._owner, 0)
-            self._share = list(filter(self.runs, unwanted(owners, self._own_jobs())))
-        else:
-            owners = await self._registry.attend(self._owner, LEASE_TTL_S)
-            self._share = share_of(self._owner, owners, self._own_jobs())
-        given_up = [await self._drop(name) for name in self._held.keys() - self._share]
+    async def _renew(self) -> list[str]:
+        """Returns the jobs that other handles are to leave to this one."""
+        # With a store out of reach, it could renew its leases for ever and do nothing with them.
+        lost = set() if self._reach is None else self._reach.kinds_cut_off(self._kinds)
+        if (announced := cut_off(self._owner, lost)) != self._announced:
+            await self._withdraw()
+            self._announced = announced
+        owners = await self._registry.attend(announced, LEASE_TTL_S)
+        share = share_of(self._owner, owners, self._own_jobs())
+        given_up = [await self._drop(name) for name in self._held.keys() - share]
         await for_each(self._registry.release, given_up)
-        await self._hold(self._share)
+        await self._hold(share)
+        return [name for name in share if kind_of(name) not in lost]
+
+    async def _withdraw(self) -> None:
+        if self._announced is not None:
+            await self._registry.attend(self._announced, 0)
+            self._announced = None
 
     async def _hold(self, names: Sequence[str]) -> None:
         leases = await self._registry.acquire_many(names, self._owner, LEASE_TTL_S)

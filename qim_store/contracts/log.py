@@ -84,6 +84,17 @@ class CommitLog(Store, ABC):
     async def bounds(self, stream: int) -> LogBounds:
         """What the stream holds now, and its checkpoint."""
 
+    async def bounds_reaching(self, stream: int, offset: int) -> LogBounds:
+        """`bounds`, to judge a stored position by. If they end before `offset`, the stream does.
+
+        `bounds` alone may be the answer of a replica that was left behind. `stretch_token` makes
+        sure before it denies an offset, and later bounds hold each offset that it has confirmed.
+        """
+        bounds = await self.bounds(stream)
+        if offset > bounds.end and await self.stretch_token(stream, offset - 1) is not None:
+            return await self.bounds(stream)
+        return bounds
+
     async def outbox_bounds(self) -> list[LogBounds]:
         """The bounds of each of the outbox's partitions."""
         return await for_each(self.bounds, self.outbox_streams)

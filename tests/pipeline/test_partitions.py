@@ -7,9 +7,11 @@ from functools import partial
 from itertools import count
 
 import pytest
+from msgspec.structs import replace
 
-from qim_store import CorruptEntry, CursorExpired, Outgoing, direct, group
+from qim_store import CorruptEntry, CursorExpired, Outgoing, Overloaded, direct, group
 from qim_store._formats import ids, routing
+from qim_store._formats.records import DISPATCHES, encode
 from qim_store._read import feed, notifications
 from qim_store._write import jobs, set_aside, supervisor
 from qim_store.contracts import OUTBOX, MailboxStore
@@ -195,6 +197,35 @@ class TestPartitions(Suite):
             boxes.apply_dispatches = partial(MailboxStore.apply_dispatches, boxes)
             harness.fail(boxes, "advance_watermark")
         await stores.log.append({0: stale})
+        assert await settled_texts(im, 1) == ["once", "later"]
+
+    async def test_a_lagging_lane_drops_it_too_if_it_gets_there_first(self, harness, im):
+        log, boxes = harness.stores(im).log, harness.stores(im).mailboxes
+        await im.send(1, CHATS[2], "once")
+        await im.settle()
+        (stale,) = DISPATCHES.many((await log.read(0, 0, 1)).records)
+        await boxes.forget_progress(0, 1)
+        lanes_fail = harness.fail(boxes, "append_batch", times=None)
+        is_full, refusals = True, []
+
+        async def apply(fence, deliveries, *, lanes, patience):
+            is_main_loop = lanes is None or len(lanes) > 2
+            if is_full and is_main_loop and deliveries[-1].log_offset == 2:
+                refusals.append(lanes)
+                raise Overloaded("the shard is too far ahead")
+            return await MailboxStore.apply_dispatches(
+                boxes, fence, deliveries, lanes=lanes, patience=patience
+            )
+
+        boxes.apply_dispatches = apply
+        await im.send(1, CHATS[2], "later")
+        await lanes_fail.reached()
+        await log.append({0: [encode(replace(stale, fencing_epoch=stale.fencing_epoch - 1))]})
+        await harness.until(lambda: refusals)
+        lanes_fail.release()
+        while all(mark.log_offset != 2 for mark in await boxes.lane_watermarks(0)):
+            await asyncio.sleep(0.005)
+        is_full = False
         assert await settled_texts(im, 1) == ["once", "later"]
 
     async def test_a_users_inbox_events_share_a_partition(self, harness, im):

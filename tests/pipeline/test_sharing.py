@@ -1,6 +1,8 @@
 import os
 
-from qim_store._write.jobs import attendee, note_of, share_of
+import pytest
+
+from qim_store._write.jobs import attendee, cut_off, note_of, share_of
 
 JOBS = ["fanout", *(f"{kind}/{n}" for kind in ("mailbox", "sessions") for n in range(64))]
 
@@ -26,3 +28,18 @@ def test_owners_that_name_a_kind_get_all_of_it_and_nothing_else():
     assert sorted(first + second) == sorted(job for job in JOBS if job.startswith("mailbox"))
     assert handle == [job for job in JOBS if not job.startswith("mailbox")]
     assert (listed, note_of(listing)) == ([], b"fanout|note")
+
+
+@pytest.mark.parametrize("kinds", [None, ["sessions", "mailbox", "fanout"]])
+def test_an_owner_that_is_cut_off_loses_only_those_kinds_and_only_to_one_that_is_not(kinds):
+    owners = [bytes([n]) * 16 for n in b"!+|"]
+    owners = [attendee(owner, kinds) for owner in owners] if kinds else owners
+    mailboxes = {job for job in JOBS if job.startswith("mailbox")}
+    for lost in 1, 2, 3:
+        names = [cut_off(owner, ["mailbox"]) for owner in owners[:lost]] + owners[lost:]
+        after = [set(share_of(owner, names, JOBS)) for owner in owners]
+        assert [own - mailboxes for own in after] == [set(s) - mailboxes for s in shares(owners)]
+        assert set().union(*after[lost:] or after) >= mailboxes
+        for own in after[:lost]:
+            assert own & mailboxes == (mailboxes if lost == len(owners) else set())
+        assert not any(map(note_of, names))

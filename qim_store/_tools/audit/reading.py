@@ -47,7 +47,7 @@ async def backlog(stores: Stores, stage: Stage) -> AsyncGenerator[list[CommitEve
     """
     log, stream = stores.log, stage.stream
     offset = await _position(stores, stage)
-    bounds = await log.bounds(stream)
+    bounds = await log.bounds_reaching(stream, offset)
     if offset > bounds.end:
         bounds.check(stream, offset)
     while offset < bounds.end:
