@@ -124,6 +124,8 @@ def _show_repair(report: "job.Report") -> None:
         ("Mailboxes emptied, since they disagreed with history", report.mailboxes),
         ("Conversations put back in users' lists", report.listed),
         ("Conversations that history has lost, which count as deleted", report.lost_conversations),
+        ("Events that history has lost, which the feeds now omit", report.lost_events),
+        ("Conversations whose sequences were behind their users' positions", report.sequences),
     ):
         if count:
             print(f"{what}: {count:,}.")

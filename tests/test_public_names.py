@@ -50,7 +50,7 @@ TOOLKIT = """
     MIB MailboxRetention MailboxShard Pool Progress RETENTION_MAX_DAYS Record SECOND_MS SECRET_FACT
     Servers ShardState ShardedMailboxStore TLS_OPTIONS USER_BYTES allows_unsafe_dev apply_stepwise
     are_essential_events check_keys check_scan check_stream claim_prefix confirmed_versions
-    check_outbox_partitions OUTBOX_PARTITIONS_MAX
+    check_outbox_partitions OUTBOX_PARTITIONS_MAX ID_TYPE_NOTE INT_IDS NAME_NOTE numbers_in_key
     count_users decode_page_position decode_page_token encode_page_token encode_record first_choice
     first_page for_each in_blocking_handle is_essential_commit is_essential_note is_group
     after_fork check_tenant_page event_may_hold_content head_loses_content note_loses_content

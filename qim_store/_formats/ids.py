@@ -157,6 +157,11 @@ def participants(key: bytes) -> tuple[int, ...]:
     return (low,) if low == high else (low, high)
 
 
+def numbers_in_key(key: bytes) -> tuple[int, ...]:
+    """The numbers that `key_of` was given, with no repeat."""
+    return (group_id_of(key),) if is_group(key) else participants(key)
+
+
 def peer_of(key: bytes, user: int) -> int:
     _, low, high = _KEY.unpack(key)
     peer: int = high if low == user else low

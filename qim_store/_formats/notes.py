@@ -29,6 +29,8 @@ FILES: Final = b"f"  # uploader, bucket
 FILE_SUMS: Final = b"q"  # uploader
 UPLOADERS: Final = b"o"  # a bucket, and no tenant
 KEYS_SEEN: Final = b"d"  # nothing, not even a tenant
+LOST_EVENT: Final = b"x"  # event id. A repair found that history has lost it.
+LAST_LOST_EVENT: Final = b"l"  # nothing, not even a tenant. It holds the highest of those ids.
 
 # These are in a key store.
 KEYRING: Final = b"y"  # sender
@@ -47,6 +49,7 @@ OF_COMMITS: Final = EXTRAS, REACTORS, THREAD, STREAM, STREAM_PIECE, HIDDEN, BANN
 LIST: Final = b"l"
 BADGE: Final = b"b"
 SNAPSHOT_KINDS: Final = LIST, BADGE
+INT_IDS: Final = b"\x01i"  # what ID_TYPE holds in a store that has no names
 IMPORTING: Final = b"importing"  # a generation in which no snapshot is kept
 
 _NUMBERS = [struct.Struct(f">{count}Q") for count in range(3)]
@@ -106,6 +109,10 @@ def blocked_key(tenant: int, user: int, bucket: int) -> bytes:
 
 def login_limits_key(tenant: int, user: str) -> bytes:
     return LOGIN_LIMITS + tenant.to_bytes(8) + user.encode()
+
+
+def lost_event_key(conversation: bytes, event_id: bytes) -> bytes:
+    return LOST_EVENT + conversation[:8] + event_id
 
 
 def commit_key(letter: bytes, conversation: bytes, *numbers: int) -> bytes:

@@ -20,6 +20,7 @@ from qim_store._formats.records import EVENTS, CommitEvent
 from qim_store._read.feed_times import position_at
 from qim_store._read.reader import Reader
 from qim_store._runtime.tasks import first_of, for_each
+from qim_store._storage.lost_events import lost_among
 from qim_store.contracts import OUTBOX, CommitLog, LogBounds
 
 _STEP = 1_024  # records, from all partitions together
@@ -128,7 +129,7 @@ class Feed:
     def __init__(
         self, reader: Reader, tenant: int | None, scope: bytes, takes: Callable[[CommitEvent], bool]
     ) -> None:
-        self._log = reader.stores.log
+        self._log, self._messages = reader.stores.log, reader.stores.messages
         self._history = reader.pipeline.migration_history
         self._signer = reader.signer
         self._scope = scope
@@ -164,6 +165,8 @@ class Feed:
         found = [own for own in merge.taken.values() if own.offset < durable[own.partition]]
         if durable != reached and not found:
             await asyncio.sleep(min(_STALLED_PAUSE_S, deadline - monotonic()))
+        if lost := await lost_among(self._messages, [own.event for own in found]):
+            found = [own for own in found if own.event.event_id not in lost]
         has_more = durable == reached and merge.has_more(bounds)
         return Slice(found, start, durable, bounds, [own.event for own in found], has_more)
 

@@ -101,6 +101,15 @@ class MailboxStore(Store, ABC):
     async def lane_watermarks(self, shard: int) -> list[LaneWatermark]:
         """One for each of the 64 lanes."""
 
+    async def unpassed_dispatches(self, shard: int) -> dict[int, bytes]:
+        """By log offset, the id of each begun dispatch that some lane has yet to pass.
+
+        Only a repair calls it, for a log that has lost some of them. By default none is known, and
+        such a shard can't be repaired.
+        """
+        self._check_shard(shard)
+        return {}
+
     @abstractmethod
     async def range_scan(self, query: MailboxRangeQuery) -> MailboxPage:
         """Entries at or below the user's watermark. The caller has authorized the query.

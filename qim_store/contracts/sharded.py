@@ -98,6 +98,10 @@ class ShardedMailboxStore(MailboxStore, ABC, Generic[S]):
     async def lane_watermarks(self, shard: int) -> list[LaneWatermark]:
         return (await self._shard(self._check_shard(shard)).read_state()).lane_watermarks()
 
+    async def unpassed_dispatches(self, shard: int) -> dict[int, bytes]:
+        state = await self._shard(self._check_shard(shard)).read_state()
+        return {offset: dispatch_id for offset, dispatch_id, _ in state.unpassed}
+
     async def forget_progress(self, shard: int, before_offset: int) -> None:
         await self._shard(self._check_shard(shard)).forget(before_offset)
 

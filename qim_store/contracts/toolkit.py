@@ -12,6 +12,7 @@
   row leaves out a body of over `ROW_BODY_MAX_BYTES`.
 - **Encodings.** `Record`, `Codec` and `encode_record` are for stored records, the `*_users`
   functions for packed users, and the `*_page_*` functions for the tokens of listings.
+- **Ids.** `ID_TYPE_NOTE` holds `INT_IDS` unless each of the `numbers_in_key` has a `NAME_NOTE`.
 - **URLs.** The `*_option` functions, `may_create` and `allows_unsafe_dev` read common options.
 - **Concurrency.** `Backoff` and `for_each` are for tasks. `Pool`, `Flag` and `start_thread` use
   real threads even under gevent, and `after_fork` and the `leave_*` functions are for a fork.
@@ -36,8 +37,10 @@ from qim_store._base.constants import (
 from qim_store._base.results import weakest
 from qim_store._formats.commits import confirmed_versions
 from qim_store._formats.cursors import LOG_EPOCH_TOKEN_BYTES, SECRET_FACT
-from qim_store._formats.ids import check_keys, is_group, tenant_of
-from qim_store._formats.notes import viewer_key
+from qim_store._formats.ids import check_keys, is_group, numbers_in_key, tenant_of
+from qim_store._formats.notes import ID_TYPE as ID_TYPE_NOTE
+from qim_store._formats.notes import INT_IDS, viewer_key
+from qim_store._formats.notes import NAME as NAME_NOTE
 from qim_store._formats.records import Codec, Record
 from qim_store._formats.records import encode as encode_record
 from qim_store._formats.routing import first_choice, route, split_by_shard
@@ -92,6 +95,8 @@ __all__ = [
     "DEFAULT_PREFIX",
     "DISPATCH_PROGRESS_RETENTION_MILLIS",
     "ID_LIMIT",
+    "ID_TYPE_NOTE",
+    "INT_IDS",
     "KIB",
     "LANE_COUNT",
     "LOG_EPOCH_TOKEN_BYTES",
@@ -99,6 +104,7 @@ __all__ = [
     "MAILBOX_SHARD_COUNT_DEFAULT",
     "MAILBOX_SHARD_COUNT_MAX",
     "MIB",
+    "NAME_NOTE",
     "OUTBOX_PARTITIONS_MAX",
     "RETENTION_MAX_DAYS",
     "ROW_BODY_MAX_BYTES",
@@ -157,6 +163,7 @@ __all__ = [
     "normalize_users",
     "note_loses_content",
     "note_may_hold_content",
+    "numbers_in_key",
     "pack_users",
     "patched_by",
     "plan_batch",

@@ -4,8 +4,8 @@ One replica would not be enough, since a failover may promote any of them. WAIT 
 connection that makes the writes, as it covers no other.
 
 A replica that Sentinel promotes leaves its old primary, which may live on and keep the others. So
-whenever the replicas have changed, nothing is confirmed until each one is online, or the Sentinels
-say that it is down.
+whenever the replicas have changed, nothing is confirmed until each one follows this primary, or
+the Sentinels say that it is down. One that is in a full sync follows it, but can confirm nothing.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from qim_store import OutcomeUnknown, QimError, Unavailable
 from qim_store.redis_lua._sentinel import ask_majority
-from qim_store.redis_lua._settings import Primary, Settings, online_replicas
+from qim_store.redis_lua._settings import Primary, Settings, attached_replicas, online_replicas
 
 if TYPE_CHECKING:
     from qim_store.redis_lua._server import Server
@@ -73,14 +73,14 @@ class Replicas:
             if not online:
                 raise Unavailable("it has no replica online")
             if state != self._last_enough and isinstance(self._server.address, Primary):
-                await self._check_with_sentinels(self._server.address, online)
+                await self._check_with_sentinels(self._server.address, attached_replicas(info))
         except Unavailable:
             self._has_too_few = True
             raise
         self._has_too_few, self._last_enough = False, state
         return online
 
-    async def _check_with_sentinels(self, primary: Primary, online: int) -> None:
+    async def _check_with_sentinels(self, primary: Primary, attached: int) -> None:
         try:
             report = await ask_majority(self._settings, primary)
         except QimError as error:
@@ -88,7 +88,7 @@ class Replicas:
         if report.address != self._server.link.peer:
             await self._server.close()
             raise Unavailable("the Sentinels have chosen another primary")
-        if online < report.replicas:
+        if attached < report.replicas:
             raise Unavailable(
-                f"only {online} of the {report.replicas} replicas that are up follow it"
+                f"only {attached} of the {report.replicas} replicas that are up follow it"
             )

@@ -141,6 +141,14 @@ def online_replicas(info: Mapping[str, str]) -> int:
     return sum("state=online" in info[name] for name in filter(_REPLICA_FIELD.fullmatch, info))
 
 
+def attached_replicas(info: Mapping[str, str]) -> int:
+    """Those that follow the server, including any that is still receiving its first copy."""
+    lines = (info[name] for name in filter(_REPLICA_FIELD.fullmatch, info))
+    # A replica may use two connections for a full sync, and a backup tool listens on no port.
+    addresses = {line.partition(",state=")[0] for line in lines}
+    return sum(not address.endswith(",port=0") for address in addresses)
+
+
 def _aof_fixes(info: Mapping[str, str], config: Mapping[str, str], policy: str | None) -> list[str]:
     fixes = []
     if info.get("aof_enabled") != "1":

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from qim_store import NotFound, Overloaded, ReadinessFailed, StoreLocked
 from qim_store.contracts import BackendOptions, StoreUrl
 from qim_store.contracts.toolkit import SECRET_FACT
-from qim_store.redis_lua import _settings, _setup
+from qim_store.redis_lua import _lost_names, _settings, _setup
 from qim_store.redis_lua._backend import open_backend
 from qim_store.redis_lua._placement import BUCKET_UNITS, REGISTRY_UNIT, SHARD_UNITS, Layout
 from qim_store.redis_lua._scripts import script
@@ -45,9 +45,12 @@ async def accept_loss(url: StoreUrl) -> bool:
         if opens and not await _lost_keys(layout, members, accept=False):
             return False
         await require_exclusive(settings, layout, servers, cleanup)
+        by_id, homes = {member.id: member.server for member in members}, layout.home_of_units()
+        buckets = {settings.root + unit + b"/": by_id[homes[unit]] for unit in BUCKET_UNITS}
+        await _lost_names.check_none_lost(settings.root, buckets)
         # Delete the cursors' secret first, since any cursor may have passed what was lost. With a
         # new secret, all of them are rebased.
-        home = next(m.server for m in members if m.id == layout.home_of_units()[REGISTRY_UNIT])
+        home = by_id[homes[REGISTRY_UNIT]]
         await home.command("HDEL", settings.root + REGISTRY_UNIT + b"/facts", SECRET_FACT)
         await _lost_keys(layout, members, accept=True)
         for server in servers:

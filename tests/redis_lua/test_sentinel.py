@@ -198,3 +198,19 @@ async def test_a_replica_that_came_back_and_left_between_two_writes_is_noticed(c
                 assert time.monotonic() < deadline
             with pytest.raises(QimError, match="only 1 of the 2 replicas"):
                 await im.send(1, CHAT, "only on the old primary")
+
+
+@in_a_loop
+async def test_a_replica_in_a_full_sync_stops_no_write(cluster):
+    def states():
+        info = cluster.primary.command("INFO", "replication")
+        return sorted(own["state"] for own in info.values() if isinstance(own, dict))
+
+    cluster.primary.command("CONFIG", "SET", "repl-diskless-sync-delay", 600)
+    replica = cluster.replicas[0]
+    replica.command("REPLICAOF", "NO", "ONE")  # which gives it a history of its own
+    replica.command("REPLICAOF", "127.0.0.1", cluster.primary.port)
+    await until(lambda: states() == ["online", "wait_bgsave"])
+    async with qim_store.open(cluster.url, workers=False) as im:
+        assert (await im.send(1, CHAT, "meanwhile")).durability is Durability.REPLICATED
+    assert not any(own.replicas_down() for own in cluster.sentinels)

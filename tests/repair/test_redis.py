@@ -1,7 +1,11 @@
+from datetime import timedelta
+
 import pytest
 
 import qim_store
 from qim_store import ReadinessFailed, direct
+from qim_store._base.constants import DAY_MS
+from qim_store.redis_lua._shard_codec import Snapshot
 from tests.redis_lua.servers import running, url_of
 from tests.repair.support import USERS, Site, begin, go_on, lists_of, trim_logs
 
@@ -69,3 +73,39 @@ def test_a_store_is_refused_while_even_a_reader_has_it_open(servers):
         status, output = site.qim("repair")
     assert (status, "STORE_LOCKED" in output) == (2, True)
     assert not site.repair()["rebased"]
+
+
+def test_the_backlog_is_delivered_with_the_stored_retention(servers, monkeypatch):
+    site, lifetimes = Site(url_of(servers)), set()
+    site.using(begin, shards=1, mailbox_retention=timedelta(days=3))
+    site.using(lambda im: im.send(1, direct(1, 2), "waiting"), workers=False)
+    bucket_for = Snapshot.bucket_for
+
+    def noting(*arguments):
+        bucket = bucket_for(*arguments)
+        lifetimes.add(bucket.retention_ms)
+        return bucket
+
+    monkeypatch.setattr(Snapshot, "bucket_for", noting)
+    site.repair()
+    assert lifetimes == {3 * DAY_MS}
+
+
+@pytest.mark.parametrize("lost", [b"n", b"t", b""], ids=["names", "the type of id", "all notes"])
+def test_a_loss_of_names_is_never_accepted(servers, lost):
+    site, server = Site(url_of(servers[:1])), servers[0]
+    site.using(lambda im: im.send("ann", direct("ann", "bob"), "hello"), ids=str)
+    for key in server.names("*/notes"):
+        for field in server.command("HKEYS", key):
+            if field.startswith(lost):
+                server.command("HDEL", key, field)
+    for _ in range(2):
+        status, output = site.qim("accept-loss")
+        assert status != 0
+        assert "str or UUID ids" in output
+    if lost:  # with the signs gone too, as when an instance is rolled back
+        for key in server.names("*/counts"):
+            server.command("HDEL", key, "notes")
+        status, output = site.qim("audit")
+        assert status == 1
+        assert ("user's id is missing" if lost == b"n" else "lost the note that says so") in output

@@ -35,7 +35,7 @@ _CACHED = 65_536
 _NUMBER_BYTES = 8
 # The note that fixes a store's type of id holds a format byte and a letter for the type. For str
 # and UUID ids, the key with which names are hashed follows.
-_HEADS: dict[type, bytes] = {int: b"\x01i", str: b"\x01s", UUID: b"\x01u"}
+_HEADS: dict[type, bytes] = {int: notes.INT_IDS, str: b"\x01s", UUID: b"\x01u"}
 _INT_IDS = _HEADS[int]
 _HASH_KEY_BYTES = 32
 

@@ -27,7 +27,6 @@ from qim_store._formats.records import GONE, Blocked, Head, MessageRecord, decod
 from qim_store._rules import blocking, extras, groups, hiding, reactions, streaming, threads
 from qim_store._rules.notebook import Notebook
 from qim_store._rules.visibility import NO_HEAD, has_expired
-from qim_store._storage import walking
 from qim_store._storage.commit_notes import with_notes
 from qim_store._storage.stores import Stores
 from qim_store._storage.viewers import blocking_pairs, is_indexed
@@ -69,18 +68,17 @@ class NoteCheck(Struct, frozen=True):
         if await self._head_faults(key, head):
             await self._confirm(key, partial(self._head_faults, key))
 
-    async def of_block_indexes(self) -> None:
+    async def of_block_indexes(self, note_keys: Sequence[bytes]) -> None:
         """Find the users whom an index lists, and no head blocks. `of_head` finds the reverse."""
         store = self._store
-        async for keys in walking.pages(store.list_notes, 4 * walking.STEP):
-            for key in (own for own in keys if own.startswith(notes.BLOCKED)):
-                tenant, user = int.from_bytes(key[1:9]), int.from_bytes(key[9:17])
-                (stored,) = await store.notes([key])
-                others = users.unpack(decode_record(stored, Blocked).users if stored else b"")
-                pairs = {(user, other) for other in others}
-                for pair in sorted(pairs.difference(await blocking_pairs(store, tenant, pairs))):
-                    chat = ids.key_of(tenant, pair)
-                    await self._confirm(chat, partial(self._block_faults, chat, user))
+        for key in (own for own in note_keys if own.startswith(notes.BLOCKED)):
+            tenant, user = int.from_bytes(key[1:9]), int.from_bytes(key[9:17])
+            (stored,) = await store.notes([key])
+            others = users.unpack(decode_record(stored, Blocked).users if stored else b"")
+            pairs = {(user, other) for other in others}
+            for pair in sorted(pairs.difference(await blocking_pairs(store, tenant, pairs))):
+                chat = ids.key_of(tenant, pair)
+                await self._confirm(chat, partial(self._block_faults, chat, user))
 
     async def _confirm(self, key: bytes, look: Callable[[Head], Awaitable[list[_Fault]]]) -> None:
         before = await self._store.load([key], [])

@@ -22,6 +22,7 @@ from qim_store._storage.walking import pages
 from qim_store._tools.audit import reading, rules
 from qim_store._tools.audit.comparison import Audit, Comparison, MailboxListener
 from qim_store._tools.audit.files import FileCheck
+from qim_store._tools.audit.members import MemberCheck
 from qim_store._tools.audit.notes import NoteCheck
 from qim_store._tools.audit.reading import Mailbox, Stage
 from qim_store._tools.audit.rules import Defect, DefectKind, Report
@@ -67,13 +68,17 @@ async def audit(
         notes = await NoteCheck.start(stores, now_ms, report)
         rosters, files = Rosters(stores.messages), FileCheck(stores, now_ms, report)
         job = Audit(stores, now_ms, spill, rosters, report, live_epoch, notes, files, on_mailboxes)
+        members = MemberCheck(stores, report)
         try:
             with unbroken():  # a server that restarts may roll back what an earlier pass read
                 await _read_heads(job, grace_ms)
                 await _read_backlogs(job, grace_ms)
                 await _read_mailboxes(job)
-                await _compare(job)
-                await notes.of_block_indexes()
+                await members.start()
+                await _compare(job, members)
+                async for keys in pages(stores.messages.list_notes, 2 * _PAGE):
+                    await notes.of_block_indexes(keys)
+                    await members.of_note_keys(keys)
         except CorruptEntry as error:
             report.add(Defect(DefectKind.DAMAGE, f"the audit could not go on: {error}"))
     return report
@@ -179,12 +184,14 @@ async def _read_mailboxes(job: Audit) -> None:
     await spill.build_indexes()
 
 
-async def _compare(job: Audit) -> None:
+async def _compare(job: Audit, members: MemberCheck) -> None:
     async def compare(item: tuple[tuple[bytes, Head], Head | None]) -> None:
         (key, due), head = item
         job.report.conversations += head is not None
         try:
             await Comparison(job, key, due, head).run()
+            if head is not None:
+                await members.of_conversation(key, head)
         except CorruptEntry as error:
             job.report.add(Defect(DefectKind.DAMAGE, str(error), conversation=key))
 

@@ -43,6 +43,7 @@ class DefectKind(StrEnum):
     STRAY_ENTRY = "stray_entry"
     ORPHAN_ENTRY = "orphan_entry"
     STALE_MESSAGE = "stale_message"
+    BAD_POSITION = "bad_position"
     BAD_NOTE = "bad_note"
     BAD_FILE = "bad_file"
     STUCK_COMMIT = "stuck_commit"

@@ -21,6 +21,8 @@ SCHEMA = """
 CREATE TABLE owners (tenant, user, PRIMARY KEY (tenant, user)) WITHOUT ROWID;
 CREATE TABLE members (tenant, user, key, PRIMARY KEY (tenant, user, key)) WITHOUT ROWID;
 CREATE TABLE listed (tenant, user, key, PRIMARY KEY (tenant, user, key)) WITHOUT ROWID;
+CREATE TABLE positions (key, seq, PRIMARY KEY (key, seq)) WITHOUT ROWID;
+CREATE TABLE kept (key PRIMARY KEY) WITHOUT ROWID;  -- whose heads must stay as they are
 CREATE TABLE wrong (tenant, user, PRIMARY KEY (tenant, user)) WITHOUT ROWID;
 """
 
@@ -31,6 +33,8 @@ class Report(Struct):
     mailboxes: int = 0  # that were emptied
     listed: int = 0  # conversations put back in lists, counted once for each user
     lost_conversations: int = 0  # that lists had and history has lost; they now count as deleted
+    lost_events: int = 0  # that the outbox has and history has lost; the feeds now omit them
+    sequences: int = 0  # conversations whose next sequence was raised above their users' positions
     found: rules.Report = field(default_factory=rules.Report)  # the audit before any was emptied
     left: rules.Report = field(default_factory=rules.Report)  # the audit at the end
 
@@ -44,6 +48,7 @@ class Job(Struct, frozen=True):
     now_ms: Callable[[], int]
     spill: Scratch
     report: Report = field(default_factory=Report)
+    damage: rules.Report = field(default_factory=rules.Report)  # that the other steps found
 
     async def rebase(self) -> None:
         """Make every cursor, and every stored snapshot of a list, out of date.

@@ -5,27 +5,26 @@ message. Nothing can be taken out of it, so a conversation that history has lost
 as one that was deleted.
 """
 
-import os
 from functools import partial
 from itertools import compress, groupby, repeat
 
+from msgspec.structs import replace
+
 from qim_store._base.constants import CONVERSATION_SEQ_LIMIT
-from qim_store._base.errors import Conflict
 from qim_store._formats import ids, users
-from qim_store._formats.hlc import unreserved_id
-from qim_store._formats.records import HOLD, CommitEvent, Head
+from qim_store._formats.records import Head
 from qim_store._runtime.tasks import for_each
 from qim_store._storage import walking
 from qim_store._tools.audit.rules import Defect, DefectKind
 from qim_store._tools.repair.job import Job
-from qim_store.contracts import Commit
+from qim_store._tools.repair.sequences import store_heads
 
 _STEP = 4_096
 _UNMATCHED = "SELECT key, user FROM {} EXCEPT SELECT key, user FROM {} ORDER BY 1, 2"
 
 
 async def mend(job: Job) -> None:
-    """It adds what it can't mend to the report's `left`."""
+    """It adds what it can't mend to the job's `damage`."""
     await _read_members(job)
     await _read_sets(job)
     for rows in job.spill.steps(_STEP, _UNMATCHED.format("members", "listed")):
@@ -44,7 +43,7 @@ async def mend(job: Job) -> None:
         for key, user in rows:
             if (head := heads[key]) and ids.is_group(key) and not head.is_deleted:
                 why = "history has lost this user's join, so their list fails; add them again"
-                job.report.left.add(Defect(DefectKind.DAMAGE, why, None, user, key))
+                job.damage.add(Defect(DefectKind.DAMAGE, why, None, user, key))
 
 
 async def _read_members(job: Job) -> None:
@@ -74,7 +73,8 @@ async def _check_archive(job: Job, last_seq: int, key: bytes) -> bool:
     later = await tiers.archive.scan(key, last_seq, CONVERSATION_SEQ_LIMIT, 1, newest_first=False)
     if later:
         why = "the archive has later messages than history knows of; restore newer messages"
-        job.report.left.add(Defect(DefectKind.DAMAGE, why, None, None, key))
+        job.damage.add(Defect(DefectKind.DAMAGE, why, None, None, key))
+        job.spill.add("kept", [(key,)])  # a higher sequence would hide this from the next repair
     return not later
 
 
@@ -94,17 +94,6 @@ async def _read_sets(job: Job) -> None:
 
 
 async def _store_as_deleted(job: Job, keys: list[bytes]) -> None:
-    if not keys:
-        return
-    await job.rebase()
-    messages, commits = job.stores.messages, []
-    for key in keys:
-        head = Head(1, last_seq=1, is_deleted=ids.is_group(key), deleted_seq=1, erased_seq=1)
-        # A commit needs an event. One of this kind reaches no mailbox and no feed.
-        event = CommitEvent(HOLD, unreserved_id(job.now_ms(), os.urandom(10)), key, 1, 0, None)
-        commits.append(Commit(key, 0, head, [event], (), {}))
-    if not all(await messages.commit(commits, job.now_ms())):
-        raise Conflict("another process is writing to this store; stop it, and run this again")
-    await messages.confirm([commit.events[0] for commit in commits])
-    await messages.barrier()
+    head = Head(last_seq=1, deleted_seq=1, erased_seq=1)
+    await store_heads(job, [(key, replace(head, is_deleted=ids.is_group(key))) for key in keys])
     job.report.lost_conversations += len(keys)

@@ -18,8 +18,7 @@ _STORE = "the store"
 
 
 async def open_alone(settings: Settings, cleanup: AsyncExitStack, *, wiped: bool) -> Stores:
-    """Raises StoreLocked if the store is in use. Nothing is trimmed through what it returns."""
-    settings = backends.keeping_everything(settings, create=False)
+    """Raises StoreLocked if the store is in use."""
     backends.check_schemes(settings)
     for url in settings.url, settings.messages_url, settings.log_url:
         if url is not None and url.scheme in ("redis", "rediss"):

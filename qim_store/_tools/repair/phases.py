@@ -8,15 +8,16 @@ from msgspec.structs import replace
 
 from qim_store._base.errors import CorruptEntry
 from qim_store._formats.cursors import SECRET_BYTES, SECRET_FACT
+from qim_store._messenger import backends
 from qim_store._messenger.options import Settings
-from qim_store._rules.retention import KEEP_ALL, RetentionOptions
+from qim_store._rules.retention import KEEP_ALL, OPTIONS_FACT, STORED_OPTIONS, RetentionOptions
 from qim_store._tools.audit.rules import Defect, DefectKind
-from qim_store._tools.repair import lists, mailboxes, parts, positions
+from qim_store._tools.repair import lists, mailboxes, outbox, parts, positions, sequences
 from qim_store._tools.repair.job import SCHEMA, Job, Report
 from qim_store._tools.scratch import scratch
 from qim_store._write import jobs, lags
 from qim_store._write.pipeline import Pipeline
-from qim_store.contracts import unbroken
+from qim_store.contracts import ShardRegistry, unbroken
 
 _ROUNDS_MAX = 3  # emptying a mailbox removes evidence, so the next audit may judge others anew
 
@@ -26,6 +27,7 @@ async def repair(settings: Settings, *, wiped: bool = False, rebase: bool = Fals
 
     With `rebase`, every cursor is rebased even if no loss is found.
     """
+    settings = backends.keeping_everything(settings, create=False)
     async with AsyncExitStack() as cleanup:
         stores = await parts.open_alone(settings, cleanup, wiped=wiped)
         job = Job(stores, settings.backend.now_ms, cleanup.enter_context(scratch(SCHEMA)))
@@ -42,11 +44,21 @@ async def repair(settings: Settings, *, wiped: bool = False, rebase: bool = Fals
         )
         cleanup.push_async_callback(pipeline.close)
         pipeline.specialize(jobs.KINDS - {jobs.HOUSEKEEPING})
+        # Some stores fix an entry's lifetime as they write it, so the backlog needs the real one.
+        settings.backend.mailbox_retention_ms = await _stored_retention_ms(stores.registry)
         await pipeline.start_workers()
         with unbroken():
             await _deliver_backlog(pipeline)
+            settings.backend.mailbox_retention_ms = None  # the audit must see all that is stored
             await _mend(job, pipeline)
         return job.report
+
+
+async def _stored_retention_ms(registry: ShardRegistry) -> int | None:
+    stored = await registry.fact(OPTIONS_FACT)
+    return RetentionOptions(
+        STORED_OPTIONS.one(stored).values if stored else {}
+    ).mailbox_retention_ms
 
 
 async def _deliver_backlog(pipeline: Pipeline) -> None:
@@ -65,8 +77,13 @@ async def _mend(job: Job, pipeline: Pipeline) -> None:
         if not await mailboxes.empty_wrong(job, pipeline.settle):
             break
         last = await mailboxes.audit(job)
-    report.left = replace(last, defects=last.defects.copy(), examples=[*last.examples])
     try:
+        await outbox.drop_lost(job)
         await lists.mend(job)
+        await sequences.raise_heads(job)
     except CorruptEntry as error:
-        report.left.add(Defect(DefectKind.DAMAGE, f"the lists can't be mended: {error}"))
+        job.damage.add(Defect(DefectKind.DAMAGE, f"the repair could not go on: {error}"))
+    if report.sequences:
+        last = await mailboxes.audit(job)
+    defects, examples = last.defects + job.damage.defects, last.examples + job.damage.examples
+    report.left = replace(last, defects=defects, examples=examples)
