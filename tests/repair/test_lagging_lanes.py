@@ -17,7 +17,6 @@ from tests.redis_lua.servers import running, url_of
 from tests.repair.support import Site, begin, cursors_of, lists_of, texts
 from tests.services.shared import scylla_url
 
-
 _SLOW = [pytest.param(name, marks=only_when_long) for name in ("postgres", "scylla")]
 
 
