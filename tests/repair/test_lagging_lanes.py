@@ -2,7 +2,6 @@
 
 import asyncio
 import shutil
-import uuid
 
 import pytest
 
@@ -11,16 +10,12 @@ from qim_store._formats.records import encode
 from qim_store._rules.dispatching import for_nobody
 from qim_store.contracts import DispatchManifest
 from qim_store.lsm._mailboxes import Shard
-from tests.long import only_when_long
 from tests.postgres.servers import Server
 from tests.redis_lua.servers import running, url_of
 from tests.repair.support import Site, begin, cursors_of, lists_of, texts
-from tests.services.shared import scylla_url
-
-_SLOW = [pytest.param(name, marks=only_when_long) for name in ("postgres", "scylla")]
 
 
-@pytest.fixture(params=["lsm", "redis", *_SLOW])
+@pytest.fixture(params=["lsm", "redis", "postgres"])
 def main_url(request, tmp_path):
     if request.param == "redis":
         with running(tmp_path, 1) as servers:
@@ -28,8 +23,6 @@ def main_url(request, tmp_path):
     elif request.param == "postgres":
         with Server() as server:
             yield server.url()
-    elif request.param == "scylla":
-        yield scylla_url(f"repair{uuid.uuid4().hex[:12]}")
     else:
         yield f"lsm://{tmp_path}/main"
 

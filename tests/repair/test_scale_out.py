@@ -8,6 +8,7 @@ from tests.kafka.support import drop_topics
 from tests.long import only_when_long
 from tests.redis_lua.servers import running, url_of
 from tests.repair.support import Site, begin, go_on, lists_of
+from tests.repair.test_lagging_lanes import lose_a_begun_dispatch
 from tests.scylla.copies import cells_of, delete
 from tests.scylla.support import session_of
 from tests.services.kafka_broker import Kafka
@@ -53,6 +54,12 @@ def test_cassandra_goes_on_after_it_lost_a_row(names, table):
     site.using(lose, workers=False)
     assert site.qim("audit")[0] == 1
     assert site.repair()["rebased"]
+    site.check_mended(cursors, before)
+
+
+def test_cassandra_goes_on_after_the_log_lost_a_begun_dispatch(tmp_path, names):
+    site, cursors, before = lose_a_begun_dispatch(tmp_path, scylla_url(names[0]), "tail")
+    assert site.repair()["shards"] == 1
     site.check_mended(cursors, before)
 
 
