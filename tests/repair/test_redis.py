@@ -81,10 +81,9 @@ def test_the_backlog_is_delivered_with_the_stored_retention(servers, monkeypatch
     site.using(lambda im: im.send(1, direct(1, 2), "waiting"), workers=False)
     bucket_for = Snapshot.bucket_for
 
-    def noting(*arguments):
-        bucket = bucket_for(*arguments)
-        lifetimes.add(bucket.retention_ms)
-        return bucket
+    def noting(snapshot, state, retention_ms):
+        lifetimes.add(retention_ms)
+        return bucket_for(snapshot, state, retention_ms)
 
     monkeypatch.setattr(Snapshot, "bucket_for", noting)
     site.repair()
