@@ -43,7 +43,8 @@ async def fit_logs(job: Job) -> None:
         # An inline write moves the log's checkpoint, and the projection goes on from there.
         slowest = min(*lanes, max(projected, bounds.checkpoint))
         furthest = max(*lanes, projected)
-        fits = bounds.first <= slowest and furthest <= bounds.end
+        end = (await stores.log.bounds_reaching(shard, furthest)).end
+        fits = bounds.first <= slowest and furthest <= end
         return None if fits else (shard, min(lanes), furthest)
 
     shards, rebasing = range(stores.mailboxes.shards), asyncio.Lock()
