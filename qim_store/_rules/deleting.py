@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from qim_store._base.errors import PermissionDenied
 from qim_store._base.results import Role
+from qim_store._formats.ids import is_group
 from qim_store._formats.records import CommitEvent, Head, Kind, MessageRecord
 from qim_store._rules import dispatching, roles, streaming, visibility
 from qim_store._rules.commands import Change, Found, Needs, Plan, Planning, announced
@@ -14,6 +15,16 @@ from qim_store._rules.revising import erased
 from qim_store._rules.visibility import NO_HEAD
 
 _LONG_AGO_MS = 1
+
+
+def head_of_lost(key: bytes) -> Head:
+    """What a repair stores for a conversation that lists have, and history has lost."""
+    return Head(last_seq=1, deleted_seq=1, erased_seq=1, is_deleted=is_group(key))
+
+
+def is_lost(key: bytes, head: Head) -> bool:
+    """Whether it has only that head. Its str or UUID ids may then be lost too."""
+    return bool(head.erased_seq) and replace(head, version=0, last_seq=1) == head_of_lost(key)
 
 
 class DeleteConversation(Change):

@@ -67,13 +67,9 @@ def test_other_losses(tmp_path, loss):
     site.check_mended(cursors, before)
 
 
-@pytest.mark.parametrize("is_lost", [False, True])
-def test_a_message_that_a_lane_lacks(tmp_path, monkeypatch, is_lost):
-    site, failed = Site(f"lsm://{tmp_path}/main", log=f"lsm://{tmp_path}/log"), asyncio.Event()
-    site.using(begin, shards=1)
-    cursors = site.using(cursors_of)
-    site.using(lambda im: im.send(1, direct(1, 2), "late"), workers=False)
-    shutil.copytree(tmp_path / "log", tmp_path / "copy")
+def fail_to_deliver(site, monkeypatch):
+    """Begin the waiting dispatches, and store none of their entries."""
+    failed = asyncio.Event()
 
     async def step_by_step(*_):
         return None
@@ -86,6 +82,16 @@ def test_a_message_that_a_lane_lacks(tmp_path, monkeypatch, is_lost):
         patch.setattr(Shard, "write_batch", step_by_step)
         patch.setattr(Shard, "append", fail)
         site.using(lambda _: failed.wait())
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_message_that_a_lane_lacks(tmp_path, monkeypatch, is_lost):
+    site = Site(f"lsm://{tmp_path}/main", log=f"lsm://{tmp_path}/log")
+    site.using(begin, shards=1)
+    cursors = site.using(cursors_of)
+    site.using(lambda im: im.send(1, direct(1, 2), "late"), workers=False)
+    shutil.copytree(tmp_path / "log", tmp_path / "copy")
+    fail_to_deliver(site, monkeypatch)
     if is_lost:
         shutil.rmtree(tmp_path / "log")
         (tmp_path / "copy").rename(tmp_path / "log")

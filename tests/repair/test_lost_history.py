@@ -91,3 +91,25 @@ def test_the_feeds_go_on_without_what_history_has_lost(tmp_path, is_used_first):
     messages = ["first", "hello", "new"]
     assert site.using(feeds) == (["MEMBERSHIP", *messages], messages)
     assert not site.repair()["rebased"]
+
+
+def test_the_feeds_omit_lost_events_whose_versions_were_used_again(tmp_path):
+    site = site_in(tmp_path, "messages")
+    site.using(lambda im: im.settle(), changes_retention=timedelta(days=1))
+
+    async def lose(im):
+        await im.remove_members(TEAM, [3])
+        await im.recall(1, TEAM, 2)
+        await im.settle()
+
+    async def go_on(im):
+        await im.add_members(TEAM, [7])
+        await im.send(1, TEAM, "new")
+        await im.settle()
+
+    rolled_back(tmp_path, site, "messages", lose)
+    site.using(go_on)
+    site.repair()
+    events = site.using(lambda im: im.changes()).events
+    assert [own.kind.name for own in events] == ["MEMBERSHIP", *["MESSAGE"] * 3]
+    assert not site.repair()["rebased"]

@@ -3,12 +3,15 @@ import uuid
 
 import pytest
 
-from qim_store import CorruptEntry
+from qim_store import CorruptEntry, direct
+from qim_store._tools.repair import positions
+from qim_store.kafka import _log
 from tests.kafka.support import drop_topics
+from tests.kafka.test_old_ends import end_early
 from tests.long import only_when_long
 from tests.redis_lua.servers import running, url_of
-from tests.repair.support import Site, begin, go_on, lists_of
-from tests.repair.test_lagging_lanes import lose_a_begun_dispatch
+from tests.repair.support import Site, begin, go_on, lists_of, texts
+from tests.repair.test_lagging_lanes import fail_to_deliver, lose_a_begun_dispatch
 from tests.scylla.copies import cells_of, delete
 from tests.scylla.support import session_of
 from tests.services.kafka_broker import Kafka
@@ -113,3 +116,22 @@ def test_a_broker_that_lost_its_last_records(tmp_path):
         site.check_mended(cursors, before)
     finally:
         broker.stop()
+
+
+def test_a_deposed_leaders_early_end_is_not_taken_for_a_loss(tmp_path, names, monkeypatch):
+    monkeypatch.setattr(_log, "RECHECK_S", 600)
+    site = Site(f"lsm://{tmp_path}/main", log=kafka_url(names[0]))
+    site.using(begin, shards=1)
+    site.using(lambda im: im.send(1, direct(1, 2), "late"), workers=False)
+    fail_to_deliver(site, monkeypatch)
+
+    async def fit_logs(job, real=positions.fit_logs):
+        streams = (await job.stores.log.backend.session()).streams
+        end_early(streams._offsets)
+        streams.seen.pop(0, None)
+        await real(job)
+        del streams._offsets._request
+
+    monkeypatch.setattr(positions, "fit_logs", fit_logs)
+    assert not site.repair()["rebased"]
+    assert texts(site.using(lambda im: im.sync(2))) == ["first", "hello", "late"]

@@ -9,7 +9,7 @@ from qim_store._formats import ids, users
 from qim_store._formats.records import ChatMarks
 from qim_store._messenger.export.conversation import ConversationExport, Exporting, Steps
 from qim_store._messenger.export.store_ids import in_tenant
-from qim_store._rules import inbox
+from qim_store._rules import deleting, inbox
 from qim_store._storage import walking
 from qim_store._storage.membership import accesses_of
 from qim_store._storage.notes import inbox_of
@@ -55,7 +55,7 @@ class UserRecords:
         marked = {key: 0 for key in marks if not ids.is_group(key) and only in (None, key)}
         async for keys in self._conversations(user):
             for key, head in zip(keys, await job.store.heads(keys), strict=True):
-                if head is None:
+                if head is None or deleting.is_lost(key, head):
                     continue
                 export = ConversationExport(job, key, head, user)
                 async for step in export.steps():

@@ -24,11 +24,13 @@ from qim_store._base.errors import (
     Unavailable,
 )
 from qim_store._formats import id_encoding, notes
+from qim_store._formats.ids import is_group, numbers_in_key, tenant_of
 from qim_store._formats.notes import IdKind
 from qim_store._storage.walking import has_any
 from qim_store.contracts import MessageStore, unbroken
 
 T = TypeVar("T")
+Subject = tuple[bytes, int | None]  # a conversation, and maybe a user
 
 _STEP = 8_192  # names in one call of the store, and between two yields to other tasks
 _CACHED = 65_536
@@ -157,6 +159,17 @@ class Names:
                 found[number] = name
                 self._remember(key, name)
         return found
+
+    async def unnamed(self, pairs: Iterable[Subject]) -> set[Subject]:
+        """Those in which the conversation or the user has no name, as after a restore."""
+        if self.id_type is int:
+            return set()
+        needs = {pair: _name_keys(*pair) for pair in pairs}
+        missing = set[bytes]()
+        async for keys in steps(set().union(*needs.values())):
+            names = zip(keys, await self._read(keys), strict=True)
+            missing.update(key for key, name in names if name is None)
+        return {pair for pair, keys in needs.items() if not missing.isdisjoint(keys)}
 
     def cached_number(self, scope: bytes, name: bytes) -> int | None:
         """The name's number, if the cache shows it as registered."""
@@ -308,6 +321,13 @@ async def _has_data(store: MessageStore) -> bool:
 
 def note_key(scope: bytes, number: int) -> bytes:
     return scope + number.to_bytes(_NUMBER_BYTES)
+
+
+def _name_keys(conversation: bytes, user: int | None) -> list[bytes]:
+    tenant = tenant_of(conversation)
+    scope = notes.name_scope(tenant, "group" if is_group(conversation) else "user")
+    keys = [note_key(scope, number) for number in numbers_in_key(conversation)]
+    return keys if user is None else [*keys, note_key(notes.name_scope(tenant, "user"), user)]
 
 
 async def steps(items: Iterable[T]) -> AsyncIterator[list[T]]:

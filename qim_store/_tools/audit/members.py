@@ -9,6 +9,7 @@ from qim_store._formats import ids, notes
 from qim_store._formats.notes import IdKind
 from qim_store._formats.records import Head
 from qim_store._messenger.named_ids.names import note_key
+from qim_store._rules import deleting
 from qim_store._storage import walking
 from qim_store._storage.stores import Stores
 from qim_store._tools.audit.rules import Defect, DefectKind, Report
@@ -30,7 +31,7 @@ class MemberCheck(Struct):
         if not ids.is_group(key):
             await self._of_users(key, head, ids.participants(key))
             return
-        await self._check_names(key, "group", [ids.group_id_of(key)])
+        await self._check_names(key, head, "group", [ids.group_id_of(key)])
         async for page in walking.pages(
             partial(self._stores.messages.list_transitions, key), _STEP
         ):
@@ -51,7 +52,7 @@ class MemberCheck(Struct):
         return note not in (None, notes.INT_IDS)
 
     async def _of_users(self, key: bytes, head: Head, everyone: Sequence[int]) -> None:
-        await self._check_names(key, "user", everyone)
+        await self._check_names(key, head, "user", everyone)
         seqs = await self._stores.sessions.read_positions([(key, user) for user in everyone])
         if max(seqs) <= head.last_seq:
             return
@@ -62,8 +63,10 @@ class MemberCheck(Struct):
             if seq > last_seq:
                 self._report.add(Defect(DefectKind.BAD_POSITION, why, None, user, key, seq))
 
-    async def _check_names(self, key: bytes, kind: IdKind, numbers: Sequence[int]) -> None:
-        if not self._has_names:
+    async def _check_names(
+        self, key: bytes, head: Head, kind: IdKind, numbers: Sequence[int]
+    ) -> None:
+        if not self._has_names or deleting.is_lost(key, head):
             return
         scope = notes.name_scope(ids.tenant_of(key), kind)
         names = await self._stores.messages.notes([note_key(scope, own) for own in numbers])

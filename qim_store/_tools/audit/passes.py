@@ -6,12 +6,14 @@
 4. Messages. A message is stored before its entries, so each entry's message can be found.
 """
 
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing
 
 from qim_store._base.errors import CorruptEntry, ReadinessFailed
 from qim_store._formats import migration_history, users
 from qim_store._formats.records import NOTES, Head
+from qim_store._messenger.named_ids.names import Names, Subject
 from qim_store._messenger.opening import open_for_reading
 from qim_store._messenger.options import Settings
 from qim_store._runtime.tasks import for_each
@@ -151,7 +153,7 @@ async def _read_backlogs(job: Audit, grace_ms: int) -> None:
 async def _read_mailboxes(job: Audit) -> None:
     boxes, spill, report = job.stores.mailboxes, job.spill, job.report
     step: list[tuple[tuple[int, int], int, Mailbox]] = []
-    checked = 0
+    names, checked = await Names.open(job.stores.messages), 0
 
     async def read(owner: tuple[int, int]) -> None:
         try:
@@ -163,13 +165,18 @@ async def _read_mailboxes(job: Audit) -> None:
         report.entries += len(kept.entries)
         step.append((owner, boxes.shard_of(*owner), kept))
 
-    def check_step() -> None:
+    def check_step() -> dict[Subject, set[int]]:
+        """Returns what the events that are no commits refer to, and whose mailboxes have them."""
+        holders = defaultdict[Subject, set[int]](set)
         for owner, shard, kept in step:
-            sound, defects = rules.check_mailbox(*owner, kept.entries)
+            sound, others, defects = rules.check_mailbox(*owner, kept.entries)
+            for event in others:
+                holders[event.conversation, event.actor].add(owner[1])
             spill.fill_mailbox(owner, shard, kept.boundary, sound)
             for defect in defects:
                 job.found_in(users.pack(owner[1]), defect)
         step.clear()
+        return holders
 
     async for owners in pages(boxes.list_mailboxes, _PAGE):
         await spill.add_mailboxes(owners)
@@ -180,7 +187,11 @@ async def _read_mailboxes(job: Audit) -> None:
             await for_each(read, page[start : start + _AT_ONCE])
             if report.entries - checked >= _ENTRIES_IN_A_STEP or start + _AT_ONCE >= len(page):
                 checked = report.entries
-                await spill.run(check_step)
+                holders = await spill.run(check_step)
+                for key, actor in await names.unnamed(holders):
+                    why = "an entry has a str or UUID id that history has lost"
+                    defect = Defect(DefectKind.ORPHAN_ENTRY, why, None, actor, key)
+                    job.found_in(users.pack(*holders[key, actor]), defect)
     await spill.build_indexes()
 
 

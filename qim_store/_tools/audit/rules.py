@@ -143,9 +143,9 @@ class Verdict(Enum):
 
 def check_mailbox(
     tenant: int, user: int, entries: Sequence[MailboxEntry]
-) -> tuple[list[tuple[MailboxEntry, CommitEvent]], list[Defect]]:
-    """Find the defects that one mailbox shows by itself. Also returns its sound entries."""
-    sound, defects = [], []
+) -> tuple[list[tuple[MailboxEntry, CommitEvent]], list[CommitEvent], list[Defect]]:
+    """Returns a mailbox's sound commits, its other events, and the defects that it shows alone."""
+    sound, others, defects = [], [], []
     seen: set[bytes] = set()
     versions: dict[bytes, int] = {}
 
@@ -166,17 +166,19 @@ def check_mailbox(
             if event.kind in (READ, Kind.INBOX):
                 if event.actor != user:
                     found(DefectKind.STRAY_ENTRY, "is another user's own state", event)
+                others.append(event)
                 continue
             if event.kind is Kind.RECEIPT:  # it is no commit, and its audience is not kept
                 key = event.conversation
                 if not (ids.is_group(key) or user in ids.participants(key)):
                     found(DefectKind.STRAY_ENTRY, "is a receipt from others' direct chat", event)
+                others.append(event)
                 continue
             if event.version < versions.get(event.conversation, 0):
                 found(DefectKind.OUT_OF_ORDER, "follows one that was committed later", event)
             versions[event.conversation] = event.version
             sound.append((entry, event))
-    return sound, defects
+    return sound, others, defects
 
 
 def _event_in(payload: bytes) -> CommitEvent | None:

@@ -1,5 +1,6 @@
 """What the steps of one repair share, and its report."""
 
+import asyncio
 import os
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,8 @@ CREATE TABLE members (tenant, user, key, PRIMARY KEY (tenant, user, key)) WITHOU
 CREATE TABLE listed (tenant, user, key, PRIMARY KEY (tenant, user, key)) WITHOUT ROWID;
 CREATE TABLE positions (key, seq, PRIMARY KEY (key, seq)) WITHOUT ROWID;
 CREATE TABLE kept (key PRIMARY KEY) WITHOUT ROWID;  -- whose heads must stay as they are
+CREATE TABLE commits (key, version, id, is_proven, event, PRIMARY KEY (key, version, id))
+    WITHOUT ROWID;  -- those in the outbox that history may have
 CREATE TABLE wrong (tenant, user, PRIMARY KEY (tenant, user)) WITHOUT ROWID;
 """
 
@@ -49,6 +52,7 @@ class Job(Struct, frozen=True):
     spill: Scratch
     report: Report = field(default_factory=Report)
     damage: rules.Report = field(default_factory=rules.Report)  # that the other steps found
+    _rebasing: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def rebase(self) -> None:
         """Make every cursor, and every stored snapshot of a list, out of date.
@@ -56,12 +60,13 @@ class Job(Struct, frozen=True):
         Call it before each mend. A mend removes the sign of the loss, so after a crash in between
         the next run would find nothing, and leave cursors that have skipped what was lost.
         """
-        if self.report.rebased:
-            return
-        await set_fact(self.stores.registry, SECRET_FACT, os.urandom(SECRET_BYTES))
-        async for keys in walking.pages(self.stores.messages.list_conversations):
-            await outdate_snapshots(self.stores.messages, set(map(ids.tenant_of, keys)))
-        self.report.rebased = True
+        async with self._rebasing:
+            if self.report.rebased:
+                return
+            await set_fact(self.stores.registry, SECRET_FACT, os.urandom(SECRET_BYTES))
+            async for keys in walking.pages(self.stores.messages.list_conversations):
+                await outdate_snapshots(self.stores.messages, set(map(ids.tenant_of, keys)))
+            self.report.rebased = True
 
 
 async def set_fact(registry: ShardRegistry, name: str, value: bytes) -> None:

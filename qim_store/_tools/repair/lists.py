@@ -5,16 +5,21 @@ message. Nothing can be taken out of it, so a conversation that history has lost
 as one that was deleted.
 """
 
+from contextlib import suppress
 from functools import partial
 from itertools import compress, groupby, repeat
 
 from msgspec.structs import replace
 
 from qim_store._base.constants import CONVERSATION_SEQ_LIMIT
-from qim_store._formats import ids, users
-from qim_store._formats.records import Head
+from qim_store._base.errors import CorruptEntry
+from qim_store._formats import ids, notes, users
+from qim_store._formats.records import Head, Inbox
+from qim_store._messenger.named_ids.names import Names
+from qim_store._rules import deleting
 from qim_store._runtime.tasks import for_each
 from qim_store._storage import walking
+from qim_store._storage.notes import change_note
 from qim_store._tools.audit.rules import Defect, DefectKind
 from qim_store._tools.repair.job import Job
 from qim_store._tools.repair.sequences import store_heads
@@ -27,6 +32,7 @@ async def mend(job: Job) -> None:
     """It adds what it can't mend to the job's `damage`."""
     await _read_members(job)
     await _read_sets(job)
+    await _drop_unnamed_marks(job)
     for rows in job.spill.steps(_STEP, _UNMATCHED.format("members", "listed")):
         await job.rebase()
         by_key = groupby(rows, lambda row: row[0])
@@ -94,6 +100,24 @@ async def _read_sets(job: Job) -> None:
 
 
 async def _store_as_deleted(job: Job, keys: list[bytes]) -> None:
-    head = Head(last_seq=1, deleted_seq=1, erased_seq=1)
-    await store_heads(job, [(key, replace(head, is_deleted=ids.is_group(key))) for key in keys])
+    await store_heads(job, [(key, deleting.head_of_lost(key)) for key in keys])
     job.report.lost_conversations += len(keys)
+
+
+async def _drop_unnamed_marks(job: Job) -> None:
+    """Fanout may have applied a change of an inbox to a copy that lacks the ids in it."""
+    store, names = job.stores.messages, await Names.open(job.stores.messages)
+
+    async def drop(owner: walking.Owner) -> None:
+        async def rule(before: Inbox) -> Inbox:
+            lost = {key for key, _ in await names.unnamed(zip(before.marks, repeat(owner[1])))}
+            if lost:
+                await job.rebase()
+            return replace(before, marks={k: v for k, v in before.marks.items() if k not in lost})
+
+        with suppress(CorruptEntry):  # `sequences` reports it
+            await change_note(store, notes.inbox_key(*owner), Inbox, rule)
+
+    if names.id_type is not int:
+        for owners in job.spill.steps(_STEP, "SELECT tenant, user FROM owners"):
+            await for_each(drop, owners, at_once=walking.AT_ONCE)

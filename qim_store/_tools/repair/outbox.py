@@ -7,44 +7,65 @@ by the rebase. Run this before anything that commits, since a commit raises its 
 from collections.abc import Sequence
 
 from qim_store._base.errors import CorruptEntry
-from qim_store._formats.records import EVENTS, HOLD, NOTES, CommitEvent
+from qim_store._formats.records import EVENTS, HOLD, NOTES, CommitEvent, encode
+from qim_store._messenger.named_ids.names import Names
 from qim_store._storage import lost_events, walking
 from qim_store._tools.audit.rules import why_orphaned
 from qim_store._tools.repair.job import Job
 
+# A store that was used after a loss gave the lost events' versions to new ones. History names only
+# the event that sent a message, so any other that shares its version may be the lost one.
+_DOUBTFUL = """
+SELECT event FROM commits AS own WHERE NOT is_proven AND EXISTS (
+    SELECT 1 FROM commits WHERE key = own.key AND version = own.version AND id != own.id
+)
+"""
+
 
 async def drop_lost(job: Job) -> None:
-    log = job.stores.log
+    log, names = job.stores.log, await Names.open(job.stores.messages)
     for stream, bounds in zip(log.outbox_streams, await log.outbox_bounds(), strict=True):
         offset = bounds.first
         while offset < bounds.end:
             batch = await log.read(stream, offset, walking.STEP)
             offset = batch.offsets[-1] + 1
-            await _drop_among(job, list(filter(_is_shown_commit, EVENTS.many(batch.records))))
+            events = [own for own in EVENTS.many(batch.records) if own.kind is not NOTES]
+            listed = await lost_events.lost_among(job.stores.messages, events)
+            events = [own for own in events if own.event_id not in listed]
+            lost = await _orphans(job, [own for own in events if own.version])
+            others = [own for own in events if not own.version]
+            unnamed = await names.unnamed((own.conversation, own.actor) for own in others)
+            lost += (own for own in others if (own.conversation, own.actor) in unnamed)
+            await _drop(job, lost)
+    for rows in job.spill.steps(walking.STEP, _DOUBTFUL):
+        await _drop(job, EVENTS.many(event for (event,) in rows))
 
 
-def _is_shown_commit(event: CommitEvent) -> bool:
-    return event.version > 0 and event.kind not in (HOLD, NOTES)
-
-
-async def _drop_among(job: Job, events: Sequence[CommitEvent]) -> None:
+async def _orphans(job: Job, events: Sequence[CommitEvent]) -> list[CommitEvent]:
+    """It adds the others to the table `commits`."""
     if not events:
-        return
+        return []
     store, keys = job.stores.messages, list({own.conversation for own in events})
     try:
         records = await store.get([(own.conversation, own.seq) for own in events])
         heads = dict(zip(keys, await store.heads(keys), strict=True))
     except CorruptEntry:  # what can't be read is not lost; the audit reports it
-        for event in events if len(events) > 1 else ():
-            await _drop_among(job, [event])
-        return
-    orphans = [
-        event
-        for event, record in zip(events, records, strict=True)
-        if why_orphaned(event, heads[event.conversation], record, job.now_ms())
-    ]
-    listed = await lost_events.lost_among(store, orphans)
-    if new := {own.event_id: own for own in orphans if own.event_id not in listed}:
+        singly = events if len(events) > 1 else ()
+        return [lost for event in singly for lost in await _orphans(job, [event])]
+    orphans, rows = [], []
+    for event, record in zip(events, records, strict=True):
+        key, name = event.conversation, event.event_id
+        if why_orphaned(event, heads[key], record, job.now_ms()):
+            orphans.append(event)
+        else:
+            is_proven = record is not None and record.message_id == name
+            rows.append((key, event.version, name, is_proven, encode(event)))
+    job.spill.add("commits", rows)
+    return orphans
+
+
+async def _drop(job: Job, events: Sequence[CommitEvent]) -> None:
+    if shown := {own.event_id: own for own in events if own.kind is not HOLD}:
         await job.rebase()
-        await lost_events.list_as_lost(store, list(new.values()))
-        job.report.lost_events += len(new)
+        await lost_events.list_as_lost(job.stores.messages, list(shown.values()))
+        job.report.lost_events += len(shown)

@@ -83,7 +83,7 @@ async def _mend(job: Job, pipeline: Pipeline) -> None:
         await sequences.raise_heads(job)
     except CorruptEntry as error:
         job.damage.add(Defect(DefectKind.DAMAGE, f"the repair could not go on: {error}"))
-    if report.sequences:
+    if report.sequences or report.lost_conversations:
         last = await mailboxes.audit(job)
     defects, examples = last.defects + job.damage.defects, last.examples + job.damage.examples
     report.left = replace(last, defects=defects, examples=examples)

@@ -6,7 +6,6 @@ dispatch that a lane has yet to finish, the lane goes on without its entries. Th
 the mailboxes that lack them.
 """
 
-import asyncio
 import os
 from array import array
 from itertools import compress
@@ -31,8 +30,7 @@ async def fit_logs(job: Job) -> None:
     async def pass_lost(shard: int) -> bool:
         unpassed = await stores.mailboxes.unpassed_dispatches(shard)
         if is_lost := not await _log_has(job, shard, unpassed):
-            async with rebasing:
-                await job.rebase()
+            await job.rebase()
             await _pass_over(job, shard, unpassed)
         return is_lost
 
@@ -47,7 +45,7 @@ async def fit_logs(job: Job) -> None:
         fits = bounds.first <= slowest and furthest <= end
         return None if fits else (shard, min(lanes), furthest)
 
-    shards, rebasing = range(stores.mailboxes.shards), asyncio.Lock()
+    shards = range(stores.mailboxes.shards)
     mended = set(compress(shards, await for_each(pass_lost, shards, at_once=AT_ONCE)))
     found = await for_each(misfit, shards, at_once=AT_ONCE)
     for shard, slowest_lane, furthest in filter(None, found):
@@ -63,7 +61,8 @@ async def _log_has(job: Job, shard: int, dispatch_ids: dict[int, bytes]) -> bool
     if not dispatch_ids:
         return True
     log, lacking = job.stores.log, dict(dispatch_ids)
-    bounds, start, last = await log.bounds(shard), min(lacking), max(lacking)
+    start, last = min(lacking), max(lacking)
+    bounds = await log.bounds_reaching(shard, last + 1)
     while bounds.first <= start <= last < bounds.end:
         batch = await log.read(shard, start, STEP)
         for offset, own in zip(batch.offsets, DISPATCHES.many(batch.records), strict=True):

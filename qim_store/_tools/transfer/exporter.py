@@ -13,6 +13,7 @@ from qim_store._messenger.export.conversation import ConversationExport, Exporti
 from qim_store._messenger.export.personal import UserRecords, inbox_steps
 from qim_store._messenger.export.store_ids import StoreIds, in_tenant
 from qim_store._messenger.named_ids.names import Names
+from qim_store._rules import deleting
 from qim_store._storage import walking
 from qim_store._storage.notes import cleared_seqs, inbox_of, policy_of
 from qim_store._storage.stores import Stores
@@ -111,7 +112,7 @@ class _Export(Struct):
         query = "SELECT key FROM chats WHERE key > ? ORDER BY key LIMIT ?"
         while keys := [key for (key,) in self._db.execute(query, (keys[-1], walking.STEP))]:
             for key, head in zip(keys, await self._job.store.heads(keys), strict=True):
-                if head is not None:
+                if head is not None and not deleting.is_lost(key, head):
                     await self._conversation(key, head)
                 progress(done := done + 1, total)
         for (key,) in self._db.execute("SELECT key FROM inboxes"):
