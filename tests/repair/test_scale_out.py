@@ -127,10 +127,11 @@ def test_a_deposed_leaders_early_end_is_not_taken_for_a_loss(tmp_path, names, mo
 
     async def fit_logs(job, real=positions.fit_logs):
         streams = (await job.stores.log.backend.session()).streams
+        true_request = streams._offsets._request
         end_early(streams._offsets)
         streams.seen.pop(0, None)
         await real(job)
-        del streams._offsets._request
+        streams._offsets._request = true_request
 
     monkeypatch.setattr(positions, "fit_logs", fit_logs)
     assert not site.repair()["rebased"]
