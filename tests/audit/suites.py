@@ -8,6 +8,7 @@ from datetime import timedelta
 import pytest
 
 from qim_store import CorruptEntry, Outgoing, Unavailable, direct, group
+from qim_store._formats import ids, routing
 from qim_store._formats.records import EVENTS, Kind
 from qim_store._messenger.backends import open_to_inspect
 from qim_store._tools.audit import passes
@@ -183,8 +184,15 @@ class AuditSuite(Suite):
         harness.deliver_in_stages(scene.stores.mailboxes.backend)  # which leave dispatch progress
         im, hidden = scene.im, scene.hidden_from
         here, there = scene.users_in(0), scene.users_in(1)
-        victim, neighbour, old, holed, bridge = (next(here) for _ in range(5))
+        victim, neighbour, old, holed = (next(here) for _ in range(4))
         remote = next(there)
+
+        def partition_with_remote(user):
+            key = ids.conversation_key(0, direct(user, remote))
+            return routing.outbox_partition(key, scene.stores.log.outbox_partitions)
+
+        # Only the events of one outbox partition have a common order.
+        bridge = next(u for u in here if partition_with_remote(u) == partition_with_remote(victim))
         for peer in old, old, holed:
             await scene.say(peer, direct(victim, peer))
         await scene.trim(victim, 2)

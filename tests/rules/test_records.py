@@ -165,7 +165,7 @@ GOLDEN = [
     (BEGUN, BEGUN_HEX),
     (
         _shard.ShardRow(state=ShardState(packed_watermarks=b""), bucket=None, begun={b"i": BEGUN}),
-        f"94 01 9a 01 00 c400 01 c400 ff 90 00 00 00 c0 81 c40169 {BEGUN_HEX}",
+        f"95 01 9a 01 00 c400 01 c400 ff 90 00 00 00 c0 81 c40169 {BEGUN_HEX} c2",
     ),
     (_shard.Filed(bucket=4, progress={b"i": PROGRESS}), f"93 01 04 81 c40169 {PROGRESS_HEX}"),
     (
@@ -433,6 +433,11 @@ GOLDEN = [
 
 # The records that have gained fields, as 0.1.0 stored them, and those fields' defaults.
 RELEASED = [
+    (
+        _shard.ShardRow,
+        f"94 01 9a 01 00 c400 01 c400 ff 90 00 00 00 c0 81 c40169 {BEGUN_HEX}",
+        {"ledger_is_whole": False},
+    ),
     (moves.PastMigration, "9401 04 03 c40174", {"old_partitions": 1}),
     (records.GroupDispatch, "99 01 c40169 c40164 02 03 04 c40172 c40170 c3", {"source": None}),
     (moves.Migration, "9501 c40173 05 c40174 c3", {"sealed_for": ""}),

@@ -20,9 +20,9 @@ def run(other, *options):
         "-m",
         "qim_bench.sends",
         "--store",
-        scylla_url(),
+        scylla_url("sends"),
         "--log",
-        kafka_url(),
+        kafka_url("sends"),
     ]
     command += ["--against", other, "--cold", "--rounds", "1", "--scale", "0.01", *options]
     return subprocess.run(command, capture_output=True, text=True)

@@ -29,6 +29,7 @@ class HidingSuite(Suite):
         await im.create_group(7, [A, B, C], delivery="mention_only" if stored else "all")
         await say(im, B, AB, "direct")
         await say(im, C, AC, "direct")
+        await im.settle()  # or a later message might overtake these, in another conversation
         first, _, last = await say(im, B, G, "m1", "m2", "L" * 100_000, mentions=[A])
         web = await harness.second_writer(im, workers=False)
 
