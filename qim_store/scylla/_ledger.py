@@ -5,7 +5,7 @@ repeat even then. It is ordered by the time in each event's id, which a repeat s
 original. So a batch of new events adds one row, and its lookup reads only the newest few.
 
 A row also names the filing that has its dispatches' progress, which spares them a pointer each. So
-it is kept twice, under neighbouring keys.
+it is kept twice, in two partitions that each statement names together.
 
 A conversation's highest version would be smaller, but would not do: read and inbox events have no
 version, and a restore of the messages hands out the same versions again.
@@ -28,9 +28,9 @@ _RANDOM_BITS = 63 - _PARTITION_BITS  # they tell apart the rows of one milliseco
 _IDS_IN_A_ROW = 4_096
 
 # The tables of dispatch progress drop whole files as they expire, so a lasting row can't be there.
-_PARTITION = "WHERE store = ? AND tenant = ? AND user = ?"
-_PUT = f"UPDATE $.mailbox_retention_bucket SET proof = ? {_PARTITION} AND bucket IN (?, ?)"
-_GET = f"SELECT proof FROM $.mailbox_retention_bucket {_PARTITION} AND bucket >= ? AND bucket <= ?"
+_BOTH = "WHERE store = ? AND tenant = ? AND user IN (?, ?)"
+_PUT = f"UPDATE $.mailbox_retention_bucket SET proof = ? {_BOTH} AND bucket = ?"
+_GET = f"SELECT proof FROM $.mailbox_retention_bucket {_BOTH} AND bucket >= ? AND bucket <= ?"
 
 
 class Taken(Record, frozen=True):
@@ -76,7 +76,7 @@ class Ledger:
             latest = max(map(times.__getitem__, names))
             key = _first_key(latest) | secrets.randbits(_RANDOM_BITS)
             row = encode_record(Taken(bucket, through_seq, names, filing))
-            writes.append((_PUT, (row, *self._partition(latest), key, key ^ 1)))
+            writes.append((_PUT, (row, *self._partitions(latest), key)))
         return writes
 
     async def look_up(self, times: Mapping[bytes, int]) -> list[Taken]:
@@ -86,14 +86,15 @@ class Ledger:
             earliest = min(map(times.__getitem__, names))
             last_key = _first_key(earliest | (1 << _SLOT_BITS) - 1) | (1 << _RANDOM_BITS) - 1
             keys = _first_key(earliest), last_key
-            rows = await self._cql.read(_GET, *self._partition(earliest), *keys)
+            rows = await self._cql.read(_GET, *self._partitions(earliest), *keys)
             return _TAKEN.many({row for (row,) in rows})
 
         found = await each(read, [names for _, names in _by_slot(times)])
         return [row for rows in found for row in rows]
 
-    def _partition(self, time: int) -> tuple[int, int, int]:
-        return shadow_store(self._cql), self._shard, time >> _PARTITION_BITS
+    def _partitions(self, time: int) -> tuple[int, int, int, int]:
+        period = time >> _PARTITION_BITS
+        return shadow_store(self._cql), self._shard, period, ~period
 
 
 def _by_slot(times: Mapping[bytes, int]) -> list[tuple[int, list[bytes]]]:

@@ -1,7 +1,7 @@
 """SessionStore on CQL, with plain writes only.
 
-Each row is kept twice. Everything here only grows, so a read takes the union of
-the copies, or the higher. That also holds for a row that version 0.1.0 wrote only once.
+Each row is kept twice. Sets and numbers here only grow, so a read takes the union of two sets, or
+the higher of two numbers. That also serves for a row that version 0.1.0 wrote only once.
 """
 
 from collections.abc import Sequence

@@ -7,8 +7,9 @@ from qim_store import CorruptEntry
 from qim_store.contracts import MailboxStore
 from qim_store.scylla import _shard
 from tests.lsm.support import in_a_loop
+from tests.scylla.copies import Copies, Row
 from tests.scylla.lost_mailbox_rows import EPOCH, event_at
-from tests.scylla.support import create_in_format_1, open_boxes, raise_format, rows_of
+from tests.scylla.support import create_in_format_1, open_boxes, raise_format, rows_of, session_of
 
 
 @in_a_loop
@@ -61,3 +62,20 @@ async def test_an_event_that_never_reached_the_ledger_is_not_delivered_again(url
         await store.apply_dispatches(fence, [event_at(1, 2)])
         result = await store.apply_dispatches(fence, [replace(first, log_offset=2)])
         assert result.mailbox_seqs == [EPOCH]
+
+
+@in_a_loop
+async def test_a_repeat_is_recognized_without_any_one_partition_of_the_ledger(url, monkeypatch):
+    first = event_at(0, 1)
+    async with open_boxes(url) as store:
+        await store.apply_dispatches(await store.claim_shard(0), [first])
+    with session_of(url) as session:
+        copies = Copies(session, store, monkeypatch)
+        rows = [row for row in copies.rows(["mailbox_retention_bucket"]) if row.is_shadow]
+        assert rows
+        for row in rows:
+            copies.use_one(without=Row(row.table, row.is_shadow, row.key[:-1]))
+            async with open_boxes(url) as store:
+                fence = await store.claim_shard(0)
+                result = await store.apply_dispatches(fence, [replace(first, log_offset=1)])
+                assert result.mailbox_seqs == [EPOCH]

@@ -166,7 +166,7 @@ async def _read_mailboxes(job: Audit) -> None:
         step.append((owner, boxes.shard_of(*owner), kept))
 
     def check_step() -> dict[Subject, set[int]]:
-        """Returns what the events that are no commits refer to, and whose mailboxes have them."""
+        """Returns who holds each event that is not a commit, by its conversation and actor."""
         holders = defaultdict[Subject, set[int]](set)
         for owner, shard, kept in step:
             sound, others, defects = rules.check_mailbox(*owner, kept.entries)
