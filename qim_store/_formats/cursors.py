@@ -80,10 +80,7 @@ class Signer:
         """Return a token's content. Raises CursorRebased if it is intact but from another store."""
         if not isinstance(token, str):
             raise checks.wrong_type(name, "a str from an earlier page, or None", token)
-        data = _bytes(token)
-        signed, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
-        whole = len(signed) >= _HEAD_BYTES + _SIGNATURE_BYTES and signed.startswith(_VERSION)
-        if whole and checksum == _checksum(scope, signed):
+        if signed := _intact(scope, token):
             if not signed.startswith(self._head):
                 raise CursorRebased(
                     f"this {name} comes from another store, or from before this one was wiped; "
@@ -99,6 +96,19 @@ class Signer:
 
     def _signature(self, scope: bytes, message: bytes) -> bytes:
         return blake3(_framed(scope, message), key=self._secret).digest(_SIGNATURE_BYTES)
+
+
+def unverified_content(scope: bytes, token: str) -> bytes:
+    """An intact token's content, whoever signed it, or else b"". Never give it a caller's token."""
+    return _intact(scope, token)[_HEAD_BYTES:-_SIGNATURE_BYTES]
+
+
+def _intact(scope: bytes, token: str) -> bytes:
+    """All but its checksum, or b"" if that does not match."""
+    data = _bytes(token)
+    signed, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
+    whole = len(signed) >= _HEAD_BYTES + _SIGNATURE_BYTES and signed.startswith(_VERSION)
+    return signed if whole and checksum == _checksum(scope, signed) else b""
 
 
 def _framed(scope: bytes, message: bytes) -> bytes:

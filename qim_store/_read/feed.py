@@ -8,6 +8,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import eq
 from time import monotonic
 from typing import NamedTuple
 
@@ -185,9 +186,24 @@ class Feed:
     async def cursor_at(self, position: FeedPosition, rest: bytes = b"") -> str:
         return self._signer.sign(self._scope, position.pack(await self._tokens(position)) + rest)
 
-    async def cursor_at_time(self, unix_ms: int) -> str:
-        """At about the first event from then on. The outbox is only roughly in order of time."""
-        return await self.cursor_at(await position_at(self._log, self._history, unix_ms))
+    async def cursor_after_rebase(self, kept: str, unix_ms: int) -> str:
+        """Replace a cursor that the store itself kept, and that a repair or a rollback has voided.
+
+        It stays where it was in each partition that has lost nothing before it. In the others, it
+        goes to about the first event from that time on.
+        """
+        then = await position_at(self._log, self._history, unix_ms)
+        if not (content := cursors.unverified_content(self._scope, kept)):
+            return await self.cursor_at(then)
+        position, tokens, _ = feed_positions.unpack(content)
+        intact = [False] * len(then.offsets)
+        if len(tokens) == len(intact):
+            intact = list(map(eq, tokens, await self._tokens(position)))
+        if all(intact) or await self._history.feed_issuer(position, tokens) is not None:
+            return self._signer.sign(self._scope, content)
+        sources = [position if own else then for own in intact]
+        offsets = tuple(own.offsets[at] for at, own in enumerate(sources))
+        return await self.cursor_at(FeedPosition(offsets, sources[0].passed))
 
     async def cursor_at_end(self) -> str:
         ends = await self._durable([own.end for own in await self._log.outbox_bounds()])

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from qim_store._base.errors import CorruptEntry
+from qim_store._base.errors import CorruptEntry, PermissionDenied
 from qim_store._base.results import Recipient, Unread
 from qim_store._formats import ids, notes, users
 from qim_store._formats.commit_notes import Hidden, record_in
@@ -120,7 +120,7 @@ async def _badges(reader: Reader, pairs: list[_Pair]) -> dict[tuple[int, int], U
         await asyncio.sleep(0)  # an embedded store's reads never wait
         try:
             return await unread.badge(reader, *owner, including=conversations[owner])
-        except CorruptEntry:  # in any of this user's conversations
+        except (CorruptEntry, PermissionDenied):  # damage, or a lost join, in any of their chats
             return None
 
     found = await for_each(badge, conversations, at_once=_BADGES_AT_ONCE)

@@ -82,7 +82,7 @@ class Follower:
             try:
                 return await self._read(cursor, Wanted(limit, MIB, among, body_max_bytes))
             except (CursorRebased, CursorInvalid):
-                return await self._after_rollback(cursor)
+                return await self._after_rebase(cursor)
             except CursorExpired as error:
                 resumed = error.resume_cursor or await self._feed.cursor_at_end()
                 lost = max(1, self._feed.events_before(resumed) - self._feed.events_before(cursor))
@@ -120,14 +120,14 @@ class Follower:
         after = await self._feed.cursor_at((await self._feed.read(cursor, 1, 0)).position_after(1))
         return NoticeBatch([], after, True, lost=1, why_lost="the store is damaged")
 
-    async def _after_rollback(self, cursor: str) -> NoticeBatch:
-        """The outbox was cut back to before the cursor, so all that is new there came later."""
+    async def _after_rebase(self, cursor: str) -> NoticeBatch:
+        """In a partition that was cut back to before the cursor, all that is new came later."""
         since_ms = self._stored.saved_ms - _REBASE_MARGIN_MS
         stored = await self._store(None)
         if stored.cursor != cursor:  # it may have been rolled back along with the outbox
             self._stored, resumed = stored, stored.cursor
         else:
-            resumed = await self._feed.cursor_at_time(since_ms)
+            resumed = await self._feed.cursor_after_rebase(cursor, since_ms)
         self._cursor = resumed
         await self._save()
         return NoticeBatch([], resumed, True)

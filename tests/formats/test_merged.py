@@ -56,5 +56,5 @@ async def test_a_cursor_at_a_time_gives_all_that_came_later(tmp_path, trimmed):
         assert len(kept) == len(SENT) - trimmed
         for at, text in enumerate(SENT):
             unix_ms = round(times[text].timestamp() * 1000) - 1
-            cursor = await feed_of(im._core.reader, 0).cursor_at_time(unix_ms)
+            cursor = await feed_of(im._core.reader, 0).cursor_after_rebase("damaged", unix_ms)
             assert await texts_after(im.changes, cursor) == [t for t in kept if t in SENT[at:]]

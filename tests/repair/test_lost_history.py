@@ -111,5 +111,90 @@ def test_the_feeds_omit_lost_events_whose_versions_were_used_again(tmp_path):
     site.using(go_on)
     site.repair()
     events = site.using(lambda im: im.changes()).events
-    assert [own.kind.name for own in events] == ["MEMBERSHIP", *["MESSAGE"] * 3]
+    kinds = ["MEMBERSHIP", "MESSAGE", "MESSAGE", "MEMBERSHIP", "MESSAGE"]
+    assert [own.kind.name for own in events] == kinds
     assert not site.repair()["rebased"]
+
+
+@pytest.mark.parametrize("reacts", [False, True])
+def test_a_lost_removal_goes_though_another_change_took_its_sequence(tmp_path, reacts):
+    site = site_in(tmp_path, "messages")
+
+    async def lose(im):
+        await im.remove_members(TEAM, [3])
+        await im.settle()
+
+    async def go_on(im):
+        if reacts:  # so that no event in the outbox has the lost one's version
+            await im.react(2, TEAM, 2, "x")
+        await im.add_members(TEAM, [7])
+        await im.settle()
+
+    async def removals(im):
+        events = [*(await im.changes()).events, *(await im.sync(3)).events]
+        return [own.removed for own in events if own.removed]
+
+    rolled_back(tmp_path, site, "messages", lose)
+    site.using(go_on)
+    assert site.repair()["rebased"]
+    assert site.using(removals) == []
+
+
+def test_a_mailbox_with_two_events_of_one_version_is_mended(tmp_path):
+    site = site_in(tmp_path, "messages")
+
+    async def freeze(im):
+        await im.update_conversation(TEAM, frozen=True)
+        await im.settle()
+
+    async def go_on(im):
+        await im.send(1, TEAM, "new")
+        await im.settle()
+
+    rolled_back(tmp_path, site, "messages", freeze)
+    site.using(go_on)
+    assert site.repair()["mailboxes"] == 4
+
+
+def test_a_stream_keeps_its_notification_though_its_end_took_a_lost_version(tmp_path):
+    site = site_in(tmp_path, "messages")
+
+    async def lose(im):
+        for number in range(8):
+            await im.update_conversation(TEAM, info={"number": number})
+        await im.settle()
+
+    async def go_on(im):
+        async with im.stream(2, TEAM) as stream:
+            await stream.append("streamed")
+        await im.settle()
+
+    rolled_back(tmp_path, site, "messages", lose)
+    site.using(go_on)
+    site.repair()
+    page = site.using(lambda im: im.notifications())
+    assert [own.message.text for own in page.notifications] == ["first", "hello", "streamed"]
+
+
+def test_a_lost_join_costs_its_user_only_the_badge_in_notifications(tmp_path):
+    site = site_in(tmp_path, "messages")
+
+    async def lose(im):
+        await im.add_members(TEAM, [7])
+        await im.settle()
+
+    async def told(im):
+        cursor = (await im.notifications(from_now=True)).cursor
+        for user in 7, 6:
+            await im.send(5, direct(5, user), "new")
+        await im.settle()
+        page = await im.notifications(cursor)
+        return [
+            (to.user, to.badge and to.badge.count)
+            for n in page.notifications
+            for to in n.recipients
+        ]
+
+    rolled_back(tmp_path, site, "messages", lose)
+    assert site.qim("repair")[0] == 1
+    assert site.using(told) == [(7, None), (6, 1)]

@@ -13,12 +13,15 @@ import pytest
 
 import qim_store
 from qim_store import direct
-from qim_store._formats import ids
+from qim_store._formats import ids, routing
+from qim_store._formats.cursors import notifications_scope
+from qim_store._formats.feed_positions import FeedPosition
 from qim_store._formats.followers import FOLLOWERS_FACT
 from qim_store._formats.records import CommitEvent, Kind, encode
 from qim_store.contracts import OUTBOX
-from qim_store.hosting import Host
+from qim_store.hosting import Host, NoticeBatch
 from qim_store.testing._harness import Clock
+from tests.repair.support import Site
 from tests.services.shared import redis_url
 from tests.stack.hook_receiver import SECRET, Receiver, until
 from tests.stack.processes import Serve
@@ -163,6 +166,41 @@ async def test_a_follower_that_is_ahead_of_a_restored_feed_gets_what_is_new(tmp_
         await registry.swap_fact(FOLLOWERS_FACT, await registry.fact(FOLLOWERS_FACT), ahead)
         await im.send(1, AB, "new")
         assert await followed(host) == (["new"], 0)
+
+
+async def test_a_follower_keeps_its_backlog_through_a_repair(tmp_path):
+    url, clock = f"lsm://{tmp_path}/store", Clock()
+    host = await Host.open(url, {"clock": clock})
+    async with host.messenger as im:
+        await (follower := host.follower("test")).register()
+        for text in "posted", "waiting":
+            await im.send(1, AB, text)
+        clock.advance(600)
+        await follower.advance(await follower.read(1))
+    await asyncio.to_thread(Site(url).repair, "--rebase")
+    host = await Host.open(url, {"clock": clock})
+    async with host.messenger:
+        assert await followed(host) == (["waiting"], 0)
+
+
+async def test_a_follower_keeps_its_backlog_in_the_partitions_that_lost_nothing():
+    clock = Clock()
+    host = await Host.open("memory://?outbox_partitions=2", {"clock": clock})
+    async with host.messenger as im:
+        await (follower := host.follower("test")).register()
+        homes = {
+            routing.outbox_partition(ids.conversation_key(0, direct(1, user)), 2): direct(1, user)
+            for user in range(2, 20)
+        }
+        await im.send(1, homes[0], "waiting")
+        clock.advance(600)
+        await follower.read(1)
+        _, tokens, _ = follower._feed._parse(follower._stored.cursor)
+        beyond = FeedPosition((0, 5)).pack([tokens[0], b"lost" * 2])
+        cursor = host._core.signer.sign(notifications_scope(None), beyond)
+        await follower.advance(NoticeBatch([], cursor, False))
+        await im.send(1, homes[1], "new")
+        assert await followed(host) == (["waiting", "new"], 0)
 
 
 @pytest.mark.full

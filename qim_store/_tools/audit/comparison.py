@@ -171,7 +171,10 @@ class Comparison:
         if is_absent and rules.why_orphaned(event, head, record, now_ms):
             # A deletion or a new policy may have taken the message since the head was read.
             (head,) = await self._audit.stores.messages.heads([self._key])
-        return rules.why_orphaned(event, head, record, now_ms)
+        if why := rules.why_orphaned(event, head, record, now_ms):
+            return why
+        is_lost = await reading.unstored_changes(self._audit.stores.messages, [event])
+        return rules.NO_SUCH_CHANGE if is_lost else None
 
     async def _finish_message(self, record: MessageRecord, has_entries: bool) -> None:
         """Check a message, once all the entries at its sequence have been seen."""

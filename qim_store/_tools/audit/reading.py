@@ -1,7 +1,7 @@
 """Reads that the audit and the lookups share. Each may run while the store is in use."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 
 from msgspec import Struct
 
@@ -15,7 +15,7 @@ from qim_store._storage.membership import Rosters
 from qim_store._storage.stores import Stores
 from qim_store._storage.tiers import watermark_of
 from qim_store._write.materializer import replay_from
-from qim_store.contracts import OUTBOX, MailboxEntry, MailboxRangeQuery, MailboxStore
+from qim_store.contracts import OUTBOX, MailboxEntry, MailboxRangeQuery, MailboxStore, MessageStore
 
 _LOG_BATCH = 1_024
 _LOG_PATIENCE_S = 30.0
@@ -126,3 +126,22 @@ async def audience_of(rosters: Rosters, event: CommitEvent) -> bytes:
         after = await rosters.at(key, event.seq)
         return users.difference(after, before) if event.joined else users.difference(before, after)
     return dispatching.audience(event, await rosters.for_event(event))
+
+
+async def unstored_changes(store: MessageStore, events: Sequence[CommitEvent]) -> set[bytes]:
+    """The ids of the changes of members that history lacks, judged by the first user of each.
+
+    The head can't show that, once another change has taken a lost one's sequence.
+    """
+    firsts = [
+        (own, users.unpack(own.changed)[0])
+        for own in events
+        if own.kind is MEMBERSHIP and own.changed
+    ]
+    pairs = [(own.conversation, user) for own, user in firsts]
+    histories = await store.transitions(pairs, latest=True) if pairs else []
+    return {
+        own.event_id
+        for (own, _), history in zip(firsts, histories, strict=True)
+        if not any((one.seq, one.joined) == (own.seq, own.joined) for one in history)
+    }

@@ -132,6 +132,7 @@ class Place(Struct, frozen=True, gc=False):
     above: int = 0
 
 
+NO_SUCH_CHANGE = "the group has no such change of members"
 NEVER_ARRIVED = Place(above=ID_LIMIT)  # it never came to the shard
 
 
@@ -176,6 +177,9 @@ def check_mailbox(
                 continue
             if event.version < versions.get(event.conversation, 0):
                 found(DefectKind.OUT_OF_ORDER, "follows one that was committed later", event)
+            elif event.version and event.version == versions.get(event.conversation):
+                why = "has the version of an earlier one, which history has therefore lost"
+                found(DefectKind.ORPHAN_ENTRY, why, event)
             versions[event.conversation] = event.version
             sound.append((entry, event))
     return sound, others, defects
@@ -205,7 +209,7 @@ def why_orphaned(
         return "its conversation does not exist"
     if event.kind is MEMBERSHIP:
         if record is not None or event.seq > head.membership_version:
-            return "the group has no such change of members"
+            return NO_SUCH_CHANGE
     elif event.kind not in MESSAGE_KINDS:
         if event.kind is Kind.DELETION and event.seq > head.deleted_seq:
             return "its conversation is not deleted"

@@ -7,14 +7,24 @@ by the rebase. Run this before anything that commits, since a commit raises its 
 from collections.abc import Sequence
 
 from qim_store._base.errors import CorruptEntry
-from qim_store._formats.records import EVENTS, HOLD, NOTES, CommitEvent, encode
+from qim_store._formats.records import (
+    EVENTS,
+    HOLD,
+    MEMBERSHIP,
+    NOTES,
+    CommitEvent,
+    MessageRecord,
+    encode,
+)
 from qim_store._messenger.named_ids.names import Names
+from qim_store._rules import notifying, streaming
 from qim_store._storage import lost_events, walking
+from qim_store._tools.audit.reading import unstored_changes
 from qim_store._tools.audit.rules import why_orphaned
 from qim_store._tools.repair.job import Job
 
-# A store that was used after a loss gave the lost events' versions to new ones. History names only
-# the event that sent a message, so any other that shares its version may be the lost one.
+# A store that was used after a loss gave the lost events' versions to new ones. Of two events that
+# share a version, one that history can't prove may be the lost one.
 _DOUBTFUL = """
 SELECT event FROM commits AS own WHERE NOT is_proven AND EXISTS (
     SELECT 1 FROM commits WHERE key = own.key AND version = own.version AND id != own.id
@@ -49,19 +59,27 @@ async def _orphans(job: Job, events: Sequence[CommitEvent]) -> list[CommitEvent]
     try:
         records = await store.get([(own.conversation, own.seq) for own in events])
         heads = dict(zip(keys, await store.heads(keys), strict=True))
+        unstored = await unstored_changes(store, events)
     except CorruptEntry:  # what can't be read is not lost; the audit reports it
         singly = events if len(events) > 1 else ()
         return [lost for event in singly for lost in await _orphans(job, [event])]
     orphans, rows = [], []
     for event, record in zip(events, records, strict=True):
         key, name = event.conversation, event.event_id
-        if why_orphaned(event, heads[key], record, job.now_ms()):
+        if name in unstored or why_orphaned(event, heads[key], record, job.now_ms()):
             orphans.append(event)
         else:
-            is_proven = record is not None and record.message_id == name
-            rows.append((key, event.version, name, is_proven, encode(event)))
+            rows.append((key, event.version, name, _is_proven(event, record), encode(event)))
     job.spill.add("commits", rows)
     return orphans
+
+
+def _is_proven(event: CommitEvent, record: MessageRecord | None) -> bool:
+    """Of an event that is no orphan: whether history shows that it, or its like, took place."""
+    if record is None:
+        return event.kind is MEMBERSHIP
+    ends_its_stream = notifying.finishes_a_message(event) and streaming.has_ended(record)
+    return record.message_id == event.event_id or ends_its_stream
 
 
 async def _drop(job: Job, events: Sequence[CommitEvent]) -> None:
