@@ -98,8 +98,11 @@ class TestMemory(Suite):
         await scene.im.react(2, G, 2, "+")
         await scene.im.settle()
         event = (await scene.events(1))[-1]
+        version = event.version + 1  # the next reaction's notes take it, and go to no mailbox
         for user in 1, 2, 3:
-            await scene.forge(user, event, kind=Kind.EDIT, event_id=bytes(16))
+            await scene.forge(user, event, kind=Kind.EDIT, event_id=bytes(16), version=version)
+        await scene.im.react(3, G, 2, "+")
+        await scene.im.settle()
         assert await scene.findings() == [("stale_message", None, G, 2)]
 
     async def test_another_user_s_private_event_is_a_stray(self, harness):
