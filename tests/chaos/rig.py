@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from collections import Counter, defaultdict
+from contextlib import ExitStack
 from pathlib import Path
 
 import qim_store
@@ -53,13 +54,18 @@ class Rig:
     async def progress(self):
         """Until every worker has had more sends acknowledged."""
 
-        def counts():
+        # Only what is new is read, since the proxies share this loop and the journals grow large.
+        def have_sent():
             self.check_workers()
-            paths = (self.directory / f"journal-{number}" for number in range(WORKERS))
-            return [path.read_bytes().count(b"sender") if path.exists() else 0 for path in paths]
+            for number, journal in enumerate(journals):
+                sends[number] += journal.read().count(b"sender")
+            return min(sends) > 8
 
-        before = counts()
-        await until(lambda: all(now > then + 8 for now, then in zip(counts(), before, strict=True)))
+        with ExitStack() as files:
+            paths = (self.directory / f"journal-{number}" for number in range(WORKERS))
+            journals = [files.enter_context(path.open("a+b")) for path in paths]  # at their ends
+            sends = [0] * WORKERS
+            await until(have_sent)
 
     async def kill_a_worker(self):
         number = self.random.randrange(WORKERS)
