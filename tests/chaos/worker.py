@@ -20,7 +20,7 @@ LEASE_TTL_S = 1.5
 
 
 def read_journal(path):
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def conversation_for(user, number):
@@ -32,8 +32,10 @@ class Worker:
     def __init__(self, im, directory, number):
         self._im = im
         self._directory = directory
-        self._past = read_journal(path := directory / f"journal-{number}")
+        path = directory / f"journal-{number}"
         self._journal = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.truncate(path, path.read_bytes().rfind(b"\n") + 1)  # a kill can cut a write short
+        self._past = read_journal(path)
         self._users = USERS[number::WORKERS]
         self._number = number
 

@@ -42,4 +42,5 @@ def test_it_runs_the_other_versions_code(tmp_path):
     (tmp_path / "qim_store").mkdir()
     (tmp_path / "qim_store/__init__.py").write_text("raise SystemExit('the other version')")
     done = run(tmp_path)
-    assert (done.returncode, done.stderr.splitlines()[0]) == (2, "the other version")
+    assert done.returncode == 2
+    assert "the other version" in done.stderr.splitlines()  # the drivers may print warnings too
