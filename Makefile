@@ -121,13 +121,13 @@ upgrade: build services
 
 # Every conformance test and pipeline crash on every configuration, but for those of scale-out.
 conformance: build need-redis need-postgres
-	QIM_TEST_LONG=1 $(BIN)/pytest -q -n 2 tests/conformance tests/lists tests/pipeline \
+	QIM_TEST_LONG=1 $(BIN)/pytest -q -n 2 --timeout 1200 tests/conformance tests/lists tests/pipeline \
 		tests/examples/test_custom_backend.py tests/test_collection.py \
 		--ignore tests/conformance/test_scale_out.py $(ARGS)
 
 # What is too long for `make test-all`: three Cassandra nodes, restores, every crash, a real trace.
 scale-out: build services need-postgres
-	QIM_TEST_LONG=1 $(BIN)/pytest -q -rP tests/scale_out tests/*/test_scale_out.py $(ARGS)
+	QIM_TEST_LONG=1 $(BIN)/pytest -q -rP --timeout 1200 tests/scale_out tests/*/test_scale_out.py $(ARGS)
 
 # Both SDKs through many more kills and rebuilds.
 stack-kills: build services $(JS)/node_modules

@@ -7,8 +7,8 @@ from tests.conformance.support import ABOVE_THE_CONTRACTS, BIG_GROUPS, Configura
 from tests.kafka.support import drop_topics
 from tests.long import LONG
 from tests.redis_lua.servers import running, url_of
-from tests.scylla.support import forget_store
-from tests.services.shared import kafka_url, scylla_url
+from tests.scylla.support import empty_if_crowded, forget_store, new_keyspace
+from tests.services.shared import kafka_url, scylla_url, scylla_url_of
 
 
 class WithKafka(Configuration):
@@ -17,12 +17,25 @@ class WithKafka(Configuration):
     __test__ = False
     model_runs = 15 if LONG else 2  # the first history that Hypothesis tries is trivial
 
+    @pytest.fixture(scope="class")
+    @classmethod
+    def own_keyspace(cls):
+        """For a long run. An audit scans whole tables, so other tests' rows would slow each one."""
+        if not LONG:
+            yield None
+            return
+        with new_keyspace() as (_, session), pytest.MonkeyPatch.context() as patch:
+            patch.setenv("QIM_TEST_SCYLLA_URL", scylla_url_of(session.keyspace))
+            yield session
+
     @pytest.fixture(autouse=True)
-    def drop_the_topics(self, harness):
+    def clean_up(self, own_keyspace, harness):
         yield
         harness.close()
         for each in harness, *harness._siblings:
             drop_topics(each._name)
+        if own_keyspace is not None:
+            empty_if_crowded(own_keyspace)
 
     def wipe(self, path, name):
         drop_topics(name)
@@ -54,7 +67,7 @@ class TestCassandraAndKafka(WithKafka):
 
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
-    def find_servers(cls):
+    def find_servers(cls, own_keyspace):
         cls.url, cls.options = scylla_url(), {"log": kafka_url(), "shards": 2}
 
 
@@ -82,7 +95,7 @@ class TestRedisKafkaAndArchive(WithKafka):
 
     @pytest.fixture(scope="class", autouse=True)
     @classmethod
-    def start_servers(cls, tmp_path_factory):
+    def start_servers(cls, own_keyspace, tmp_path_factory):
         """Messages leave Redis at once, so that reads meet them in either tier and in between."""
         with running(tmp_path_factory.mktemp("redis"), 1) as cls.servers:
             cls.url = url_of(cls.servers, "prefix={name}")

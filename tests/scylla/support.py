@@ -34,6 +34,15 @@ def forget_store(url):
         session.execute("DELETE FROM store WHERE store = 0 AND name = %s IF EXISTS", [name])
 
 
+def empty_if_crowded(session, most=1_000):
+    """Remove every store from the session's keyspace, once a scan of it takes long."""
+    scanned = "mailbox_retention_bucket", "conversation_sequence", "note"
+    queries = (f"SELECT store FROM {table} PER PARTITION LIMIT 1 LIMIT {most}" for table in scanned)
+    if any(len(session.execute(query).all()) == most for query in queries):
+        for table in _schema.TABLES.keys() - {"schema_version"}:
+            session.execute(f"TRUNCATE {table}", timeout=120)
+
+
 async def create_in_format_1(url):
     """An empty store as version 0.1.0 makes it. It stays in that format until a lease is taken."""
     cql = Cql(_settings.parse(StoreUrl.parse(url), {}))
