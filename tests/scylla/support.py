@@ -2,7 +2,6 @@
 
 import secrets
 from contextlib import contextmanager
-from urllib.parse import urlsplit, urlunsplit
 
 import qim_store
 from qim_store._rules.sending import claim_key
@@ -10,7 +9,7 @@ from qim_store.contracts import Claim, StoreUrl
 from qim_store.scylla import _clock, _driver, _schema, _settings, _setup
 from qim_store.scylla._cql import Cql
 from qim_store.scylla._layout import FirstLayout, StoreRow
-from tests.services.shared import scylla_url
+from tests.services.shared import scylla_url_of
 
 
 @contextmanager
@@ -100,7 +99,7 @@ def delete_rows(url, store, table):
 def new_keyspace():
     """Yields its URL, and a session in it."""
     name = f"qim_{secrets.token_hex(8)}"
-    url = urlunsplit(urlsplit(scylla_url("qim"))._replace(path=f"/{name}"))
+    url = scylla_url_of(name, "prefix=qim")
     with session_of(url) as session:
         place = name, _driver.local_datacenter(session)
         scylla = bool(session.execute(_setup._IS_SCYLLA).one())

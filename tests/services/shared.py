@@ -14,8 +14,8 @@ def scylla_url(prefix="{name}", query=""):
     return _with(_named("QIM_TEST_SCYLLA_URL"), f"prefix={prefix}", query)
 
 
-def scylla_url_of(keyspace):
-    return urlunsplit(_named("QIM_TEST_SCYLLA_URL")._replace(path=f"/{keyspace}"))
+def scylla_url_of(keyspace, query=""):
+    return _with(_named("QIM_TEST_SCYLLA_URL")._replace(path=f"/{keyspace}"), query)
 
 
 def kafka_url(prefix="{name}", query=""):
