@@ -3,6 +3,7 @@
 import json
 import shutil
 from datetime import timedelta
+from functools import partial
 
 import pytest
 
@@ -138,6 +139,20 @@ def test_a_lost_removal_goes_though_another_change_took_its_sequence(tmp_path, r
     site.using(go_on)
     assert site.repair()["rebased"]
     assert site.using(removals) == []
+
+
+def test_a_lost_removal_goes_though_some_of_its_users_were_removed_again(tmp_path):
+    site = site_in(tmp_path, "messages")
+
+    async def remove(members, im):
+        await im.remove_members(TEAM, members)
+        await im.settle()
+
+    rolled_back(tmp_path, site, "messages", partial(remove, [3, 4]))
+    site.using(partial(remove, [3]))
+    site.repair()
+    events = site.using(lambda im: im.changes()).events
+    assert [own.removed for own in events if own.removed] == [(3,)]
 
 
 def test_a_mailbox_with_two_events_of_one_version_is_mended(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
+from itertools import islice
 
 from msgspec import Struct
 
@@ -129,19 +130,19 @@ async def audience_of(rosters: Rosters, event: CommitEvent) -> bytes:
 
 
 async def unstored_changes(store: MessageStore, events: Sequence[CommitEvent]) -> set[bytes]:
-    """The ids of the changes of members that history lacks, judged by the first user of each.
+    """The ids of the changes of members that history lacks for any of their users.
 
     The head can't show that, once another change has taken a lost one's sequence.
     """
-    firsts = [
-        (own, users.unpack(own.changed)[0])
-        for own in events
-        if own.kind is MEMBERSHIP and own.changed
-    ]
-    pairs = [(own.conversation, user) for own, user in firsts]
-    histories = await store.transitions(pairs, latest=True) if pairs else []
-    return {
-        own.event_id
-        for (own, _), history in zip(firsts, histories, strict=True)
-        if not any((one.seq, one.joined) == (own.seq, own.joined) for one in history)
-    }
+    changes = (own for own in events if own.kind is MEMBERSHIP)
+    named = ((own, user) for own in changes for user in users.unpack(own.changed or b""))
+    unstored = set[bytes]()
+    while step := list(islice(named, walking.STEP)):
+        pairs = [(own.conversation, user) for own, user in step]
+        histories = await store.transitions(pairs, latest=True)
+        unstored.update(
+            own.event_id
+            for (own, _), history in zip(step, histories, strict=True)
+            if not any((one.seq, one.joined) == (own.seq, own.joined) for one in history)
+        )
+    return unstored
